@@ -1,0 +1,86 @@
+"""Flat space with Lebesgue measure, and kinetic energy ½ pᵀM⁻¹p."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from manifolds.protocol import Drift, Frame, Manifold
+from manifolds.tracing import Array
+
+
+class Euclidean(Manifold):
+    """Rⁿ. The mass is a number, a diagonal of n numbers, or a positive definite n×n matrix."""
+
+    dtype = np.float64
+    measure = "lebesgue"
+
+    def __init__(self, n: int, mass: Any = 1) -> None:
+        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 1:
+            raise ValueError(f"Euclidean(n) needs a whole number n ≥ 1, not {n!r}")
+        self.dimension = int(n)
+        self.shape = (self.dimension,)
+        self.mass = np.array(mass, dtype=np.float64)
+        if self.mass.shape not in ((), (n,), (n, n)):
+            raise ValueError(
+                f"the mass must be a number or have shape ({n},) or ({n}, {n}), "
+                f"not {self.mass.shape}"
+            )
+        if not np.isfinite(self.mass).all():
+            raise ValueError("the mass must be finite")
+        if self.mass.ndim == 2:
+            self._root, self._inverse = _factorise(self.mass)
+        elif (self.mass <= 0).any():
+            raise ValueError("the mass must be positive")
+        else:
+            self._root = np.sqrt(self.mass)
+            # An integer 1 keeps exact number types, such as Fraction, exact.
+            self._inverse = 1 if (self.mass == 1).all() else 1 / self.mass
+
+    def __repr__(self) -> str:
+        mass = "" if self.mass.ndim == 0 and self.mass == 1 else f", mass={self.mass}"
+        return f"Euclidean({self.dimension}{mass})"
+
+    def _apply(self, operator: Array, x: Array) -> Array:
+        return x @ operator.T if self.mass.ndim == 2 else operator * x
+
+    def momentum(self, q: Array, normals: Array) -> Array:
+        return self._apply(self._root, normals)
+
+    def kinetic_energy(self, q: Array, p: Array) -> Array:
+        return np.sum(p * self._apply(self._inverse, p), axis=-1) / 2
+
+    def force(self, q: Array, gradient: Array) -> Array:
+        return -gradient
+
+    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+        """q ← q + dt M⁻¹p: a shear, so it keeps volume."""
+        return Drift(q + dt * self._apply(self._inverse, p), p)
+
+    def draw(self, ambient: Array) -> Array:
+        return ambient
+
+    def project(self, q: Array) -> Array:
+        return q
+
+    def distance(self, q: Array) -> Array:
+        return np.zeros_like(q[..., 0])
+
+    def frame(self, q: Array) -> Frame:
+        axes = np.broadcast_to(np.eye(self.dimension), (*q.shape, self.dimension))
+        return Frame(axes, axes)
+
+
+def _factorise(mass: Array) -> tuple[Array, Array]:
+    """L and M⁻¹, where M = LLᵀ."""
+    scale = np.sqrt(np.abs(np.outer(np.diag(mass), np.diag(mass))))
+    if (np.abs(mass - mass.T) > 1e-8 * scale).any():
+        raise ValueError("the mass matrix must be symmetric")
+    try:
+        root = np.linalg.cholesky(mass)
+    except np.linalg.LinAlgError:
+        raise ValueError("the mass matrix must be positive definite") from None
+    inverse_root = np.linalg.inv(root)
+    return root, inverse_root.T @ inverse_root

@@ -1,0 +1,27 @@
+"""Records NumPy code about one point as a graph of scalars, to derive, batch or compile it."""
+
+from manifolds.tracing.functions import Function, grad, real_number, value_and_grad
+from manifolds.tracing.graph import Array, TraceError, is_tracing
+from manifolds.tracing.loops import choose, repeat, sum_over, tabulate, while_loop
+from manifolds.tracing.memory import Data, Scratch
+from manifolds.tracing.tracer import Tracer
+from manifolds.tracing.trees import Spec
+
+__all__ = [
+    "Array",
+    "Data",
+    "Function",
+    "Scratch",
+    "Spec",
+    "TraceError",
+    "Tracer",
+    "choose",
+    "grad",
+    "is_tracing",
+    "real_number",
+    "repeat",
+    "sum_over",
+    "tabulate",
+    "value_and_grad",
+    "while_loop",
+]

@@ -1,0 +1,100 @@
+"""Arrays that a traced integer can index: read-only data, and scratch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from manifolds.tracing import graph, products, regions
+from manifolds.tracing.graph import Array, Kind, Node, TraceError
+from manifolds.tracing.tracer import Tracer
+from manifolds.tracing.trees import Spec
+
+
+def _row_start(index: Array, rows: int, row_size: int) -> Node:
+    """Where a row begins. An index out of range is clamped, since a kernel cannot raise."""
+    (node,) = Spec((), np.int64).nodes(np.minimum(np.maximum(index, 0), rows - 1))
+    return node * row_size
+
+
+def _read_row(memory: Node, start: Node, spec: Spec) -> Tracer:
+    return spec.build(regions.read(memory, start, offset) for offset in range(spec.size))
+
+
+class Data:
+    """Real numbers that reach a kernel at run time. `data[i]` is a row, for a traced i too."""
+
+    def __init__(self, values: Any, node: Node | None = None) -> None:
+        self.values = np.asarray(values, dtype=np.float64)
+        self._node = node
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Array) -> Array:
+        if not graph.is_tracing():
+            return self.values[np.clip(index, 0, len(self) - 1)]
+        row = Spec(self.values.shape[1:])
+        node = self._node or products.data_node(self.values)
+        return _read_row(node, _row_start(index, len(self), row.size), row)
+
+
+class Scratch:
+    """Rows of real or complex numbers private to each point, zero at first. For traced code only.
+
+    `set` gives a new version and uses up the old one, which is what lets it write in place.
+    A loop that writes scratch memory carries it in its state.
+    """
+
+    def __init__(self, rows: int, row: Spec | None = None, node: Node | None = None) -> None:
+        self.spec = _ScratchSpec(rows, row or Spec())
+        self._node: Node | None = node or self._zeros()
+
+    def _zeros(self) -> Node:
+        size = self.spec.rows * self.spec.row.size
+        zero = [graph.constant(0.0)]
+        return regions.loop(
+            graph.constant(size),
+            [regions.allocate(size)],
+            lambda index, carried: [regions.write(carried[0], index, zero)],
+        )[0]
+
+    def _current(self) -> Node:
+        if self._node is None:
+            raise TraceError("this version of the scratch memory has been overwritten")
+        return self._node
+
+    def release(self) -> Node:
+        node, self._node = self._current(), None
+        return node
+
+    def __getitem__(self, index: Array) -> Tracer:
+        rows, row = self.spec.rows, self.spec.row
+        return _read_row(self._current(), _row_start(index, rows, row.size), row)
+
+    def set(self, index: Array, value: Array) -> Scratch:
+        rows, row = self.spec.rows, self.spec.row
+        for mask in graph.current_trace().masks:
+            value = np.where(Tracer(mask), value, self[index])
+        start, nodes = _row_start(index, rows, row.size), row.nodes(value)
+        return Scratch(rows, row, regions.write(self.release(), start, nodes))
+
+
+@dataclass(frozen=True)
+class _ScratchSpec:
+    rows: int
+    row: Spec
+
+    def __post_init__(self) -> None:
+        if self.row.kind is not Kind.REAL or self.rows * math.prod(self.row.shape) < 1:
+            raise TraceError("scratch memory holds one or more real or complex numbers")
+
+    def nodes(self, scratch: Scratch) -> list[Node]:
+        return [scratch.release()]
+
+    def build(self, nodes: Iterator[Node]) -> Scratch:
+        return Scratch(self.rows, self.row, next(nodes))

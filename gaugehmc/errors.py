@@ -1,0 +1,44 @@
+"""The error for bad input, and the checks that raise it."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+class InputError(ValueError):
+    """A request that cannot be met. The message names the cause in one line."""
+
+
+def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    if int(value) > maximum:
+        raise InputError(f"{name} must be at most {maximum}, not {value}")
+    return int(value)
+
+
+def finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def one_of(name: str, value: Any, known: Collection[str]) -> str:
+    """`value` as it is spelled in `known`, whatever its letter case, spaces and hyphens."""
+
+    def letters(word: Any) -> str:
+        return "".join(filter(str.isalnum, str(word).lower()))
+
+    for choice in known:
+        if letters(choice) == letters(value):
+            return choice
+    raise InputError(f"unknown {name} {value!r}: {suggestion(str(value), known)}")

@@ -1,0 +1,100 @@
+"""The CPU as a device: vector kernels from LLVM, queued and then run by a team of threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.jit import elementary, native
+from gaugehmc.jit.device import Launch
+from gaugehmc.jit.direct import HostMemory
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.kernel import Kernel, trace_kernel
+from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
+from gaugehmc.jit.lowering import Lowering
+from gaugehmc.jit.stencil import Stencil
+from gaugehmc.jit.threads import HEADER_WORDS, Team
+from manifolds.tracing.graph import Kind
+
+# Work is counted in vector operations, of which a core does a few in a nanosecond.
+_WORK_TO_WAKE_A_THREAD = 200_000
+_WORK_TO_SHARE_A_LAUNCH = 5_000
+_MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
+_MAX_QUEUED_LAUNCHES = 1024
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def lower(kernel: Kernel) -> Kernel:
+    return dataclasses.replace(kernel, body=Lowering(elementary.FUNCTIONS).subroutine(kernel.body))
+
+
+@functools.lru_cache(maxsize=128)
+def _load(ir: str) -> native.NativeFunction:
+    return native.NativeFunction(ir, ENTRY_POINT)
+
+
+class Cpu(HostMemory):
+    def __init__(self, threads: int | None = None, lanes: int | None = None) -> None:
+        self.lanes = lanes or native.host().lanes
+        self._team = Team(threads or usable_cores())
+        self._queue: list[bytes] = []
+        self._owners: list[Any] = []
+        self._work = self._most_blocks = 0
+
+    def flush(self) -> None:
+        if not self._queue:
+            return
+        queue, owners, work = self._queue, self._owners, self._work
+        cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + len(queue) * _WORK_TO_SHARE_A_LAUNCH
+        threads = min(self._team.size, self._most_blocks, max(work // cost_of_a_thread, 1))
+        self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
+        self._team.run(b"".join(queue), len(queue), threads, owners)
+
+    def compile(
+        self,
+        stencil: Stencil,
+        layout: Layout,
+        fields: Mapping[str, Field],
+        parameters: Sequence[Any],
+    ) -> Launch:
+        kernel = lower(trace_kernel(stencil, fields, parameters))
+        function = _load(kernel_ir(kernel, self.lanes))
+        table, neighbours = stencil.table(fields), layout.neighbours(stencil.offsets)
+        data = [node.attr.values for node in kernel.body.data]
+        owned = (function, table, neighbours, data)
+
+        words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
+        words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
+        pack = functools.partial(
+            struct.Struct(words).pack, function.address, layout.blocks, len(words), table.ctypes.data
+        )
+        entries, irregular = neighbours
+        geometry = (entries.ctypes.data, entries.shape[1], irregular.ctypes.data)
+        data_addresses = [array.ctypes.data for array in data]
+        takes_arrays = Kind.DATA in kernel.parameters
+        work_per_row = layout.blocks * (kernel.body.size + len(kernel.body.inputs))
+
+        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            if takes_arrays:
+                copies = [np.array(x, float, order="C") if np.ndim(x) else x for x in parameters]
+                self._owners.append(copies)
+                parameters = [x.ctypes.data if np.ndim(x) else x for x in copies]
+            handles = [word for field in given for word in field.handle]
+            self._queue.append(pack(rows, *geometry, *handles, *parameters, *data_addresses))
+            self._owners.append((owned, given))
+            self._work += rows * work_per_row
+            self._most_blocks = max(self._most_blocks, layout.blocks)
+            if self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES:
+                self.flush()
+
+        return launch

@@ -1,0 +1,93 @@
+"""An NVIDIA GPU as a device, through CuPy, which also keeps the compiled kernels on disk."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.jit.cuda_emitter import THREADS_PER_BLOCK, WARP, kernel_name, kernel_source
+from gaugehmc.jit.device import Launch
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.kernel import trace_kernel
+from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.lowering import Lowering
+from gaugehmc.jit.stencil import Stencil
+from manifolds.tracing import Array
+from manifolds.tracing.graph import DTYPES, Kind
+
+# The graph has placed every fma; the compiler must add none.
+COMPILER_OPTIONS = ("--fmad=false",)
+
+
+def _cupy_with_a_card() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        cause = "is not installed" if error.name == "cupy" else "fails to load"
+        raise InputError(
+            f"device 'cuda' needs an NVIDIA GPU and CuPy, which {cause}: "
+            "install gaugehmc with its extra 'cuda12' or 'cuda13'"
+        ) from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise InputError(f"device 'cuda' found no usable GPU: {error}") from error
+    return cupy
+
+
+class Cuda:
+    lanes = WARP
+    memory_name = "GPU memory"
+
+    def __init__(self) -> None:
+        self._cupy = _cupy_with_a_card()
+
+    def free_memory(self) -> int:
+        free, _ = self._cupy.cuda.runtime.memGetInfo()
+        return int(free + self._cupy.get_default_memory_pool().free_bytes())
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self._cupy.zeros(shape, dtype)
+
+    def handle(self, array: Array) -> Any:
+        return array, np.int64(array.shape[1] * array.shape[2])
+
+    def from_host(self, array: Array) -> Array:
+        return self._cupy.asarray(np.ascontiguousarray(array))
+
+    def to_host(self, array: Array) -> Array:
+        return array.get()
+
+    def flush(self) -> None:
+        """Kernels and array operations share a stream, so they are already in order."""
+
+    def compile(
+        self,
+        stencil: Stencil,
+        layout: Layout,
+        fields: Mapping[str, Field],
+        parameters: Sequence[Any],
+    ) -> Launch:
+        kernel = trace_kernel(stencil, fields, parameters)
+        kernel = dataclasses.replace(kernel, body=Lowering({}).subroutine(kernel.body))
+        function = self._cupy.RawKernel(kernel_source(kernel), kernel_name(kernel), COMPILER_OPTIONS)
+        head = (np.int64(layout.slots), self.from_host(stencil.table(fields)))
+        entries, irregular = map(self.from_host, layout.neighbours(stencil.offsets))
+        geometry = (entries, np.int64(entries.shape[1]), irregular)
+        data = [self.from_host(node.attr.values) for node in kernel.body.data]
+        grid = (-(-layout.slots // THREADS_PER_BLOCK),)
+
+        def argument(kind: Kind, value: Any) -> Any:
+            return self.from_host(value.astype(float)) if kind is Kind.DATA else DTYPES[kind](value)
+
+        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            handles = [word for field in given for word in field.handle]
+            values = map(argument, kernel.parameters, parameters)
+            arguments = (*head, np.int64(rows), *geometry, *handles, *values, *data)
+            function(grid, (THREADS_PER_BLOCK,), arguments)
+
+        return launch

@@ -1,0 +1,202 @@
+"""Writes a kernel as CUDA C: one thread for each slot, and one warp for each block.
+
+The arguments are those of the LLVM kernel, passed one by one, after the number of slots.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.jit.kernel import Kernel, Operand
+from manifolds.tracing.functions import Subroutine
+from manifolds.tracing.graph import Kind, Node
+from manifolds.tracing.walker import Walker
+
+WARP = 32
+THREADS_PER_BLOCK = 128
+
+_TYPES = {
+    Kind.BOOL: "bool",
+    Kind.INT: "long long",
+    Kind.REAL: "double",
+    Kind.DATA: "const double*",
+    Kind.SCRATCH: "double*",
+}
+_EXPRESSIONS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "quotient": "{} / {}",
+    "neg": "-{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
+    "select": "{} ? {} : {}",
+    "to_real": "(double){}",
+    "to_int": "(long long){}",
+    "to_bits": "__double_as_longlong({})",
+    "from_bits": "__longlong_as_double({})",
+}
+# Integers wrap, which C promises only for unsigned ones.
+_WRAPPING = ("add", "sub", "mul", "neg", "shl")
+
+
+def _literal(node: Node) -> str:
+    if node.kind is Kind.BOOL:
+        return str(node.attr).lower()
+    if node.kind is Kind.INT:
+        return f"(long long){node.attr % 2**64}ULL"
+    if math.isfinite(node.attr):
+        return f"({node.attr!r})"
+    return f"__longlong_as_double({np.float64(node.attr).view(np.int64)}LL)"
+
+
+class _Emitter(Walker):
+    """The body of one function. Values are C expressions without side effects."""
+
+    def __init__(self, definitions: list[str], subroutines: dict[Subroutine, str]) -> None:
+        self.definitions, self.subroutines = definitions, subroutines
+        self.arrays: list[str] = []
+        self.lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def emit(self, kind: Kind, expression: str) -> str:
+        name = self.name()
+        self.lines.append(f"{_TYPES[kind]} {name} = {expression};")
+        return name
+
+    def run(self, subroutine: Subroutine, args: Sequence[str]) -> list[str]:
+        return self.walk(subroutine.outputs, dict(zip(subroutine.arguments, args, strict=True)))
+
+    def finish(self, signature: str) -> None:
+        self.definitions.append("\n".join([f"{signature} {{", *self.arrays, *self.lines, "}"]))
+
+    def on_constant(self, node: Node) -> str:
+        return _literal(node)
+
+    def primitive(self, node: Node, *args: str) -> str:
+        if node.kind is Kind.INT and node.op in _WRAPPING:
+            args = tuple(f"(unsigned long long){arg}" for arg in args)
+        if node.op in _EXPRESSIONS:
+            return self.emit(node.kind, _EXPRESSIONS[node.op].format(*args))
+        return self.emit(node.kind, f"{node.op}({', '.join(args)})")
+
+    def _array(self, element: str, size: int) -> str:
+        name = self.name()
+        self.arrays.append(f"{element} {name}[{max(size, 1)}];")
+        return name
+
+    def on_scratch(self, node: Node) -> str:
+        return self._array("double", node.attr)
+
+    def on_read(self, node: Node, memory: str, index: str) -> str:
+        return self.emit(node.kind, f"{memory}[{index} + {node.attr}]")
+
+    def on_write(self, node: Node, memory: str, index: str, *values: str) -> str:
+        self.lines += [f"{memory}[{index} + {i}] = {value};" for i, value in enumerate(values)]
+        return memory
+
+    def _define(self, callee: Subroutine) -> str:
+        if callee not in self.subroutines:
+            name = self.subroutines[callee] = f"subroutine{len(self.subroutines)}"
+            inner = _Emitter(self.definitions, self.subroutines)
+            data = [f"data{i}" for i in range(len(callee.data))]
+            results = inner.run(callee, _words("in", callee.inputs) + data)
+            inner.lines += map("{} = {};".format, _words("out", callee.outputs), results)
+            parameters = ", ".join(["const Word* in", "Word* out", *(f"const double* {x}" for x in data)])
+            inner.finish(f"__device__ __noinline__ void {name}({parameters})")
+        return self.subroutines[callee]
+
+    def on_call(self, node: Node, *args: str) -> list[str]:
+        callee: Subroutine = node.attr
+        count = len(callee.inputs)
+        inputs, outputs = self._array("Word", count), self._array("Word", len(callee.outputs))
+        self.lines += map("{} = {};".format, _words(inputs, callee.inputs), args)
+        self.lines.append(f"{self._define(callee)}({', '.join([inputs, outputs, *args[count:]])});")
+        return _words(outputs, callee.outputs)
+
+    def loop(self, node: Node, count: Any, initial: Sequence[Any], body: Callable[..., Any]) -> Any:
+        kinds = [carried.kind for carried in node.attr.carried]
+        carried, i = list(map(self.emit, kinds, initial)), self.name()
+        active = f" && {carried[0]}" if node.attr.masked else ""
+        self.lines += ["#pragma unroll 1", f"for (long long {i} = 0; {i} < {count}{active}; ++{i}) {{"]
+        # Through temporaries, since an update may be another carried value.
+        updates = list(map(self.emit, kinds, body(i, carried)))
+        self.lines += [*map("{} = {};".format, carried, updates), "}"]
+        return carried
+
+    def locate(self, place: int, operand: Operand) -> list[str]:
+        """The expressions for an operand's numbers."""
+        slot = f"neighbour(entries[row[{2 * place + 1}]], lane, irregular)" if operand.shifted else "slot"
+        slot, address, field = self.emit(Kind.INT, slot), self.name(), operand.field
+        element = _TYPES[operand.kind]
+        self.lines.append(
+            f"{element}* {address} = ({element}*)field{field} + ({slot} & {WARP - 1})"
+            f" + (({slot} >> {WARP.bit_length() - 1}) * stride{field} + row[{2 * place}]) * {WARP};"
+        )
+        return [f"{address}[{i * WARP}]" for i in range(operand.size)]
+
+
+def _words(array: str, nodes: Sequence[Node]) -> list[str]:
+    members = ["real" if node.kind is Kind.REAL else "integer" for node in nodes]
+    return [f"{array}[{i}].{member}" for i, member in enumerate(members)]
+
+
+_PREAMBLE = f"""\
+union Word {{ double real; long long integer; }};
+__device__ inline int neighbour(int entry, int lane, const int* irregular) {{
+return entry >= 0 ? entry ^ lane : irregular[(long long)~entry * {WARP} + lane];
+}}"""
+
+
+def kernel_name(kernel: Kernel) -> str:
+    return f"sweep_{kernel.name}"
+
+
+def kernel_source(kernel: Kernel) -> str:
+    out = _Emitter([_PREAMBLE], {})
+    out.lines += [
+        "const long long slot = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
+        "if (slot >= slots) return;",
+        f"const int lane = slot & {WARP - 1};",
+        f"entries += slot / {WARP} * columns;",
+        "#pragma unroll 1",
+        f"for (; row_count > 0; --row_count, row += {kernel.row_words}) {{",
+    ]
+    args = [x for place, operand in enumerate(kernel.reads) for x in out.locate(place, operand)]
+    for word, kind in enumerate(kernel.constants, kernel.row_words - len(kernel.constants)):
+        value = f"__longlong_as_double(row[{word}])" if kind is Kind.REAL else f"row[{word}]"
+        args.append(out.emit(kind, value))
+    names = [f"parameter{i}" for i in range(len(kernel.argument_kinds))]
+    # Every load comes before any store, since a stencil may write what it reads.
+    kinds = [node.kind for node in kernel.body.outputs]
+    results = iter(list(map(out.emit, kinds, out.run(kernel.body, args + names))))
+    for place, operand in enumerate(kernel.writes, len(kernel.reads)):
+        out.lines += [f"{target} = {next(results)};" for target in out.locate(place, operand)]
+    out.lines.append("}")
+    parameters = [
+        "long long slots, const long long* row, long long row_count",
+        "const int* entries, long long columns, const int* irregular",
+        *(f"void* field{i}, long long stride{i}" for i in range(kernel.fields)),
+        *(f"{_TYPES[kind]} {name}" for kind, name in zip(kernel.argument_kinds, names, strict=True)),
+    ]
+    out.finish(
+        f'extern "C" __global__ void __launch_bounds__({THREADS_PER_BLOCK}) '
+        f"{kernel_name(kernel)}({', '.join(parameters)})"
+    )
+    return "\n".join(out.definitions) + "\n"

@@ -1,0 +1,44 @@
+"""What a back end provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.stencil import Stencil
+from manifolds.tracing import Array
+
+Launch = Callable[[Sequence[Field], Sequence[Any], int], None]
+"""Starts a stencil on (fields in the order of their names, parameters, number of rows)."""
+
+
+class Device(Protocol):
+    """Runs stencils in the order in which they are launched, though maybe not at once."""
+
+    lanes: int
+    memory_name: str
+
+    def free_memory(self) -> int:
+        """In bytes."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array: ...
+
+    def handle(self, array: Array) -> Any:
+        """What a kernel needs to find a field's array."""
+
+    def from_host(self, array: Array) -> Array: ...
+
+    def to_host(self, array: Array) -> Array: ...
+
+    def flush(self) -> None:
+        """Make what was launched visible to the array library."""
+
+    def compile(
+        self,
+        stencil: Stencil,
+        layout: Layout,
+        fields: Mapping[str, Field],
+        parameters: Sequence[Any],
+    ) -> Launch: ...

@@ -1,0 +1,74 @@
+"""The device that compiles nothing: NumPy runs each formula on all sites at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from gaugehmc.jit.device import Launch
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.stencil import Stencil
+from manifolds.tracing import Array, Data
+
+_CACHE_LINE = 64
+
+
+class HostMemory:
+    """Fields as NumPy arrays."""
+
+    memory_name = "memory"
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        buffer = np.zeros(size + _CACHE_LINE, np.uint8)
+        start = -buffer.ctypes.data % _CACHE_LINE
+        return buffer[start : start + size].view(dtype).reshape(shape)
+
+    def handle(self, array: Array) -> Any:
+        return array.ctypes.data, array.shape[1] * array.shape[2]
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+
+class Direct(HostMemory):
+    lanes = 1
+
+    def flush(self) -> None:
+        """Launches have already run."""
+
+    def compile(
+        self,
+        stencil: Stencil,
+        layout: Layout,
+        fields: Mapping[str, Field],
+        parameters: Sequence[Any],
+    ) -> Launch:
+        names = stencil.field_names
+        sites = {offset: layout.neighbour_slots(offset)[:, 0] for offset in stencil.offsets}
+
+        @np.errstate(all="ignore")
+        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            named = dict(zip(names, given, strict=True))
+            extras = [Data(x) if isinstance(x, np.ndarray) else x for x in parameters]
+            for row in stencil.rows[:rows]:
+                packed = [
+                    named[at.field].array[sites.get(at.offset, sites[()]), at.element, :, 0]
+                    for at in row.reads
+                ]
+                results = stencil.evaluate(named, packed, [*row.constants, *extras])
+                for at, result in zip(row.writes, results, strict=True):
+                    named[at.field].array[:, at.element, :, 0] = result
+
+        return launch

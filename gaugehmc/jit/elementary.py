@@ -1,0 +1,85 @@
+"""exp, log, sin and cos from arithmetic alone, good to about two roundings.
+
+LLVM would call the C library for them one lane at a time. They are only ever traced: the argument
+reductions rely on the graph fusing `a - k*b`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from manifolds.tracing import Array
+
+# Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2.0**52
+
+# Constants as sums of doubles.
+_LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
+_HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
+
+MAX_ANGLE = 2.0**48
+"""Sine and cosine are NaN beyond this, where neighbouring doubles are 1/16 radian apart."""
+
+
+def _bits(x: float) -> int:
+    return int(np.float64(x).view(np.int64))
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    total: Array = 0.0
+    for coefficient in reversed(coefficients):
+        total = coefficient + total * x
+    return total
+
+
+def _reduce(x: Array, period: Sequence[float]) -> tuple[Array, Array]:
+    """k + _ROUNDER and x - k·period, for the nearest integer k."""
+    shifted = _ROUNDER + x * (1 / period[0])
+    for part in period:
+        x = x - (shifted - _ROUNDER) * part
+    return shifted, x
+
+
+def exp(x: Array) -> Array:
+    shifted, r = _reduce(np.clip(x, -746.0, 710.0), _LOG_2)
+    result = _polynomial(r, [1 / math.factorial(k) for k in range(14)])
+    # 2ᵏ in two halves, each of which is a normal number even where the result is not.
+    first_half = _ROUNDER + (shifted - _ROUNDER) / 2
+    for half in (first_half, shifted - first_half + _ROUNDER):
+        result = result * ((half.view(np.int64) + 1023) << 52).view(np.float64)
+    return result
+
+
+def log(x: Array) -> Array:
+    subnormal = x < 2.0**-1022
+    bits = np.where(subnormal, x * 2.0**54, x).view(np.int64)
+    # x = 2ᵏ(1 + f) with 1 + f between √½ and √2; then log(1 + f) = 2 atanh s.
+    exponent = (bits - _bits(math.sqrt(0.5))) >> 52
+    f = (bits - (exponent << 52)).view(np.float64) - 1
+    k = (exponent + _bits(_ROUNDER)).view(np.float64) - _ROUNDER - np.where(subnormal, 54.0, 0.0)
+    s = f / (2 + f)
+    tail = s * s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(1, 11)])
+    result = f - s * (f - tail) + k * _LOG_2[1] + k * _LOG_2[0]
+    special = np.where(x == 0, -np.inf, np.where(x > 0, np.inf, np.nan))
+    return np.where((x > 0) & (x < np.inf), result, special)
+
+
+def _sine(x: Array, quarter_turns: int) -> Array:
+    shifted, r = _reduce(np.where(np.abs(x) < MAX_ANGLE, x, np.nan), _HALF_PI)
+    odd_terms = _polynomial(r * r, [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(8)])
+    sine = r + r * r * r * odd_terms
+    cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(9)])
+    quadrant = shifted.view(np.int64) + quarter_turns
+    size = np.where((quadrant & 1) == 0, sine, cosine)
+    return (size.view(np.int64) ^ ((quadrant & 2) << 62)).view(np.float64)
+
+
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "exp": exp,
+    "log": log,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+}

@@ -1,0 +1,93 @@
+"""A stencil's formula as a graph, with all that an emitter must know to wrap it in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.stencil import At, Stencil
+from manifolds.tracing import Data, Spec, Tracer, graph
+from manifolds.tracing.functions import Subroutine
+from manifolds.tracing.graph import Kind, Node
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A place that a kernel reads or writes: `size` numbers of one of its fields."""
+
+    field: int
+    size: int
+    kind: Kind
+    shifted: bool
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The inputs of `body` are the numbers read, the row's constants, then the parameters.
+
+    Its data follow the parameters as further arguments of a launch.
+    """
+
+    name: str
+    fields: int
+    reads: Sequence[Operand]
+    writes: Sequence[Operand]
+    constants: Sequence[Kind]
+    parameters: Sequence[Kind]
+    body: Subroutine
+
+    @property
+    def row_words(self) -> int:
+        return 2 * (len(self.reads) + len(self.writes)) + len(self.constants)
+
+    @property
+    def argument_kinds(self) -> list[Kind]:
+        return [*self.parameters, *(node.kind for node in self.body.data)]
+
+
+def _uniform(example: Any) -> Node:
+    if isinstance(example, np.ndarray):
+        return graph.variable(Kind.DATA, varying=False)
+    return graph.variable(Spec((), np.asarray(example).dtype).kind, varying=False)
+
+
+def trace_kernel(stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]) -> Kernel:
+    """Only the types of the parameters matter, and the shapes of those that are arrays."""
+    row, names = stencil.rows[0], stencil.field_names
+
+    def spec(at: At) -> Spec:
+        return Spec((fields[at.field].codec.size,), fields[at.field].codec.dtype)
+
+    operands = [
+        Operand(
+            names.index(at.field),
+            spec(at).size,
+            spec(at).kind,
+            any(any(other.places[i].offset) for other in stencil.rows),
+        )
+        for i, at in enumerate(row.places)
+    ]
+    examples = [*row.constants, *parameters]
+    with graph.recording():
+        numbers = [spec(at).variables() for at in row.reads]
+        uniforms = [_uniform(example) for example in examples]
+        extras = [
+            Data(example, node) if node.kind is Kind.DATA else Tracer(node)
+            for example, node in zip(examples, uniforms, strict=True)
+        ]
+        results = stencil.evaluate(fields, [Tracer(nodes) for nodes in numbers], extras)
+        outputs = [n for at, x in zip(row.writes, results, strict=True) for n in spec(at).nodes(x)]
+    kinds = [node.kind for node in uniforms]
+    return Kernel(
+        name="".join(filter(str.isalnum, ascii(stencil.formula.__name__))),
+        fields=len(names),
+        reads=operands[: len(row.reads)],
+        writes=operands[len(row.reads) :],
+        constants=kinds[: len(row.constants)],
+        parameters=kinds[len(row.constants) :],
+        body=Subroutine([node for nodes in numbers for node in nodes] + uniforms, outputs),
+    )

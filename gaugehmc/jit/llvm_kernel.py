@@ -1,0 +1,139 @@
+"""The LLVM function that runs a kernel over a range of blocks.
+
+It is `void kernel(ptr arguments, i64 begin, i64 end)`. The arguments are 64-bit words: the row
+table, the number of rows, the neighbour entries, their columns, the irregular neighbours; then each
+field's address and its numbers for each site; then the parameters and the data.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from gaugehmc.jit.kernel import Kernel, Operand
+from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module, Stored, Value
+from manifolds.tracing.graph import Kind
+
+ENTRY_POINT = "kernel"
+
+
+def _define_reorder(module: Module) -> None:
+    """Copies a neighbour whose lanes are out of place into a buffer, where they are in place."""
+    out, lanes = Emitter(module), module.lanes
+
+    def copy_each(fetch: Any) -> None:
+        def turn(i: str, _: list[str]) -> None:
+            out.store_all(out.element("%buffer", i), [Value(fetch(i))], [Kind.REAL])
+
+        out.counted_loop(0, "%size", turn)
+        out.lines.append("br label %done")
+
+    def block_of(slot: str) -> str:
+        block = out.emit(f"lshr i64 {slot}, {lanes.bit_length() - 1}")
+        return out.element("%field", out.emit(f"mul i64 {block}, %stride"))
+
+    source = block_of("%entry.slot")
+    pattern = out.emit(f"and i64 %entry.slot, {lanes - 1 - 2**63}")
+    cases = " ".join(f"i64 {swap}, label %swap{swap}" for swap in range(1, lanes))
+    out.lines.append(f"switch i64 {pattern}, label %gather [{cases}]")
+    for swap in range(1, lanes):
+        out.enter(f"swap{swap}")
+        order = f"<{lanes} x i32> <{', '.join(f'i32 {lane ^ swap}' for lane in range(lanes))}>"
+        copy_each(
+            lambda i, order=order: out.emit(
+                f"shufflevector {out.reals} {out.load(source, i, Kind.REAL)}, "
+                f"{out.reals} poison, {order}"
+            )
+        )
+    out.enter("gather")
+    slots = out.element("%irregular", out.emit("xor i64 %entry.slot, -1"), f"[{lanes} x i32]")
+    starts = []
+    for lane in range(lanes):
+        slot = _load_index(out, slots, lane)
+        starts.append(out.element(block_of(slot), out.emit(f"and i64 {slot}, {lanes - 1}"), "double"))
+    copy_each(lambda i: out.gather([out.element(start, i) for start in starts]))
+    out.enter("done")
+    out.finish(
+        "internal void @reorder(ptr %buffer, ptr %field, i64 %stride, i64 %size, "
+        "i64 %entry.slot, ptr %irregular)"
+    )
+
+
+def _load_index(out: Emitter, table: str, index: Any) -> str:
+    entry = out.emit(f"load i32, ptr {out.element(table, index, 'i32')}")
+    return out.emit(f"sext i32 {entry} to i64")
+
+
+class _KernelEmitter(Emitter):
+    def __init__(self, module: Module, kernel: Kernel) -> None:
+        super().__init__(module)
+        self.kernel = kernel
+        position = itertools.count()
+
+        def argument(kind: Kind) -> str:
+            return self._word("%arguments", next(position), kind)
+
+        self.rows, self.row_count = argument(Kind.DATA), argument(Kind.INT)
+        self.entries, self.columns = argument(Kind.DATA), argument(Kind.INT)
+        self.irregular = argument(Kind.DATA)
+        self.fields = [(argument(Kind.DATA), argument(Kind.INT)) for _ in range(kernel.fields)]
+        self.parameters = [self.uniform(argument(kind), kind) for kind in kernel.argument_kinds]
+
+    def _word(self, table: str, index: int, kind: Kind = Kind.INT) -> str:
+        return self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
+
+    def _locate(self, block: str, row: str, place: int, operand: Operand) -> str:
+        """The address of an operand's first vector."""
+        address, stride = self.fields[operand.field]
+        field = self.element(address, self._word(row, 2 * place))
+        if not operand.shifted:
+            return self.element(field, self.emit(f"mul i64 {block}, {stride}"))
+        entries = self.element(self.entries, self.emit(f"mul i64 {block}, {self.columns}"), "i32")
+        entry = _load_index(self, entries, self._word(row, 2 * place + 1))
+        neighbour = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
+        in_place = self.element(field, self.emit(f"mul i64 {neighbour}, {stride}"))
+        pattern = self.emit(f"and i64 {entry}, {self.lanes - 1 - 2**63}")
+        before, reorder, after = self.block, self.label(), self.label()
+        is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
+        self.lines.append(f"br i1 {is_in_place}, label %{after}, label %{reorder}")
+        self.enter(reorder)
+        buffer = self.allocate(operand.size)
+        self.lines.append(
+            f"call void @reorder(ptr {buffer}, ptr {field}, i64 {stride}, i64 {operand.size}, "
+            f"i64 {entry}, ptr {self.irregular})"
+        )
+        self.lines.append(f"br label %{after}")
+        self.enter(after)
+        return self.emit(f"phi ptr [{in_place}, %{before}], [{buffer}, %{reorder}]")
+
+    def _one_row(self, block: str, index: str) -> None:
+        kernel = self.kernel
+        row = self.element(self.rows, index, f"[{kernel.row_words} x i64]")
+        args: list[Any] = []
+        for place, operand in enumerate(kernel.reads):
+            address = self._locate(block, row, place, operand)
+            args += [Stored(address, i, operand.kind) for i in range(operand.size)]
+        first_constant = kernel.row_words - len(kernel.constants)
+        for word, kind in enumerate(kernel.constants, first_constant):
+            args.append(self.uniform(self._word(row, word, kind), kind))
+        # Every load comes before any store, since a stencil may write what it reads.
+        results = iter([Value(self.use(x)) for x in self.run(kernel.body, args + self.parameters)])
+        for place, operand in enumerate(kernel.writes, len(kernel.reads)):
+            values = list(itertools.islice(results, operand.size))
+            address = self._locate(block, row, place, operand)
+            self.store_all(address, values, [operand.kind] * operand.size)
+
+    def define(self) -> None:
+        def one_block(block: str, _: list[str]) -> None:
+            self.counted_loop(0, self.row_count, lambda index, _: self._one_row(block, index))
+
+        self.counted_loop("%begin", "%end", one_block)
+        self.finish(f"void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end)")
+
+
+def kernel_ir(kernel: Kernel, lanes: int) -> str:
+    module = Module(lanes)
+    if any(operand.shifted for operand in kernel.reads):
+        _define_reorder(module)
+    _KernelEmitter(module, kernel).define()
+    return module.text()

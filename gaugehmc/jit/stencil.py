@@ -1,0 +1,97 @@
+"""A formula about one site, and the places that it reads and writes.
+
+The places are data, so one kernel serves every direction, and every lattice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gaugehmc.jit.fields import Field
+from gaugehmc.jit.layout import Offset
+from manifolds.tracing import Array
+
+
+@dataclass(frozen=True)
+class At:
+    """An element of a named field, at the site itself or at an offset from it."""
+
+    field: str
+    element: int = 0
+    offset: Offset = ()
+
+
+@dataclass(frozen=True)
+class Row:
+    """One use of a formula at each site: `writes = formula(*reads, *constants, *parameters)`."""
+
+    reads: Sequence[At]
+    writes: Sequence[At]
+    constants: Sequence[int | float] = ()
+
+    @property
+    def places(self) -> list[At]:
+        return [*self.reads, *self.writes]
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A formula and its rows, which name the same fields in the same order.
+
+    At one site the rows run in turn. Sites run in any order, so a stencil gathers: it writes only
+    at the site itself, and does not read at a neighbour any field that it writes.
+    """
+
+    formula: Callable[..., Any]
+    rows: Sequence[Row]
+
+    def __post_init__(self) -> None:
+        names = [place.field for place in self.rows[0].places]
+        written = {place.field for place in self.rows[0].writes}
+        for row in self.rows:
+            if [place.field for place in row.places] != names:
+                raise ValueError("the rows of a stencil must name the same fields")
+            if any(any(place.offset) and place.field in written for place in row.places):
+                raise ValueError("a stencil cannot reach a neighbour in a field that it writes")
+
+    @property
+    def field_names(self) -> list[str]:
+        return list(dict.fromkeys(place.field for place in self.rows[0].places))
+
+    @property
+    def offsets(self) -> list[Offset]:
+        """The site itself, then every neighbour that is read."""
+        found = (at.offset for row in self.rows for at in row.reads if any(at.offset))
+        return [(), *dict.fromkeys(found)]
+
+    def evaluate(
+        self, fields: Mapping[str, Field], packed: Sequence[Array], extras: Sequence[Any]
+    ) -> list[Array]:
+        """The formula between the codecs of its fields: stored numbers in and out."""
+        row = self.rows[0]
+        values = [fields[at.field].codec.unpack(x) for at, x in zip(row.reads, packed, strict=True)]
+        results = self.formula(*values, *extras)
+        results = [results] if len(row.writes) == 1 else results
+        return [fields[at.field].codec.pack(x) for at, x in zip(row.writes, results, strict=True)]
+
+    def table(self, fields: Mapping[str, Field]) -> NDArray[np.int64]:
+        """The rows as a kernel reads them.
+
+        Each place gives the index of its first number within a site, and its column of the
+        neighbour table. The bits of the constants follow.
+        """
+        columns = {offset: column for column, offset in enumerate(self.offsets)}
+        table = []
+        for row in self.rows:
+            words = []
+            for at in row.places:
+                if not 0 <= at.element < fields[at.field].elements:
+                    raise ValueError(f"{at.field} has no element {at.element}")
+                words += [at.element * fields[at.field].codec.size, columns.get(at.offset, 0)]
+            table.append(words + [np.asarray(x).view(np.int64) for x in row.constants])
+        return np.array(table, np.int64)

@@ -1,0 +1,1 @@
+"""Field theories on periodic lattices."""

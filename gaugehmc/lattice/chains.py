@@ -1,0 +1,114 @@
+"""Chains of lattice fields. Python walks the trajectory, and the device does each move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError, one_of
+from gaugehmc.jit import At, Field, Grid
+from gaugehmc.lattice.system import Content, LatticeSystem, numbers_per_site
+from gaugehmc.lattice.terms import Density, Term
+from gaugehmc.lattice.totals import Summation, fetch
+from gaugehmc.sampler import model
+from gaugehmc.sampler.hmc import Luck, Outcome, Setting, State, draw_luck, transition
+from gaugehmc.sampler.model import Batch, Request
+from gaugehmc.sampler.randomness import Stream
+from manifolds.tracing import Array
+
+STARTS = ("cold", "hot")
+_TRAJECTORIES_OF_LUCK = 64
+
+
+class LatticeChains:
+    batch_size = 1
+
+    def __init__(
+        self, shape: tuple[int, ...], content: Content, terms: Sequence[Term], request: Request, init: Any
+    ) -> None:
+        self._request, self._content = request, content
+        self._grid = Grid(request.device, request.chains, shape)
+        self._grid.reserve(numbers_per_site(content, terms, request.schedule.has_shifts))
+        self.system = LatticeSystem(self._grid, content, terms)
+        q = self._grid.field(content.point_codec, content.elements)
+        if init is None or isinstance(init, str):
+            self._fill(q, one_of("start", "cold" if init is None else init, STARTS))
+        else:
+            self._load(q, init)
+        self.state = State(q, self.system.potential(q))
+        fetch(request.device, self.state.potential)
+        if not all(np.isfinite(totals.limbs).all() for totals in self.state.potential):
+            raise InputError("the action is not finite at the start")
+        self._luck: tuple[int, Luck] | None = None
+
+    def _fill(self, q: Field, start: str) -> None:
+        def cold(*_: Array) -> Array:
+            return self._content.cold
+
+        def hot(position: Array, element: Array, seed: Array) -> Array:
+            stream = Stream(seed, position[..., 0], 0, position[..., 1])
+            return model.random_point(self._content.manifold, stream, element)
+
+        sweep = self.system.each_element(hot if start == "hot" else cold, ["positions"], "q")
+        sweep(self._request.seed, q=q, positions=self._grid.positions)
+
+    def _load(self, q: Field, init: Any) -> None:
+        content, layout, manifold = self._content, self._grid.layout, self._content.manifold
+        values = model.start_array(init, manifold, layout.shape + content.site_shape, layout.chains)
+        self._grid.upload(q, values.reshape(layout.chains, *layout.shape, -1, *manifold.shape))
+
+        def strays(point: Array) -> list[Array]:
+            return [np.where(model.settle(manifold, point)[1], 0.0, 1.0)]
+
+        def settle(point: Array, _: Array) -> Array:
+            return model.settle(manifold, point)[0]
+
+        uses = [[At("q", element)] for element in range(content.elements)]
+        count = Summation(self._grid, Density(strays, uses))(q=q)
+        fetch(self._grid.device, [count])
+        if count.values.any():
+            raise model.off_manifold_error(manifold)
+        self.system.each_element(settle, ["q"], "q")(q=q)
+
+    def _luck_of(self, trajectory: int) -> Luck:
+        """Drawn for many trajectories at once, which NumPy does as fast as for one."""
+        group, i = divmod(trajectory, _TRAJECTORIES_OF_LUCK)
+        if self._luck is None or self._luck[0] != group:
+            numbers = trajectory - i + np.arange(_TRAJECTORIES_OF_LUCK)[:, None]
+            stream = Stream(self._request.seed, np.arange(self._request.chains), numbers)
+            self._luck = (group, draw_luck(stream))
+        return Luck(self._luck[1].log_uniform[i], self._luck[1].stretch[i].item())
+
+    @np.errstate(all="ignore")
+    def advance(self, first: int, count: int, setting: Setting) -> Batch:
+        request, system = self._request, self.system
+        stream = Stream(request.seed, None, first)
+        self.state, outcome = transition(
+            system, request.schedule, setting, self.state, stream, self._luck_of(first)
+        )
+        action, observables = 0.0, {}
+        for term, totals in zip(system.terms, self.state.potential, strict=True):
+            own_action, *others = totals.values.T[:, None]
+            action = action + own_action
+            uses = self._grid.layout.volume * len(term.density.uses)
+            observables.update(zip(term.density.means, (x / uses for x in others), strict=True))
+        by_chain = (np.full((1, request.chains), member) for member in outcome)
+        return Batch(Outcome(*by_chain), action, {**observables, "action": action})
+
+    def measure(self, batch: Batch) -> dict[str, Array]:
+        if not self._request.observables:
+            return {}
+        fields = self.points()
+        fields.flags.writeable = False
+        return {
+            name: model.observe(name, function, fields)[None]
+            for name, function in self._request.observables.items()
+        }
+
+    def points(self) -> Array:
+        self.system.release_proposal()
+        layout = self._grid.layout
+        fields = self._grid.download(self.state.q)
+        return fields.reshape(layout.chains, *layout.shape, *self._content.site_shape)

@@ -1,0 +1,1 @@
+"""Integrators, HMC and warm-up. Knows no lattice and no particular manifold."""

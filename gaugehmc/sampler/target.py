@@ -1,0 +1,90 @@
+"""A density on a manifold, given by its potential."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.sampler.model import Chains, Request, point_spec
+from gaugehmc.sampler.points import PointChains, PointSystem, Term
+from manifolds import tracing
+from manifolds.protocol import Manifold
+from manifolds.tracing import Array, Function
+
+MAX_TRACED_SIZE = 2048
+"""Real numbers in the largest point that is traced. Compile time grows faster than this number."""
+
+Potential = Callable[[Array], Any]
+
+
+class Target:
+    """The density ∝ exp(-potential(q)) with respect to the manifold's measure.
+
+    `potential` is NumPy code about one point; it is traced, and its force derived. A list of
+    potentials is their sum, with the slowest first for a nested integrator.
+
+    `value_and_grad` takes an array of points, one for each chain, and returns their potentials and
+    gradients (∂/∂Re + i ∂/∂Im for complex points). It runs on NumPy arrays, and is not traced.
+    """
+
+    default_warmup = 500
+    # A fixed length can resonate with a nearly Gaussian target.
+    default_jitter = 0.3
+    identity: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        manifold: Manifold,
+        potential: Potential | Sequence[Potential] | None = None,
+        *,
+        value_and_grad: Callable[[Array], tuple[Array, Array]] | None = None,
+    ) -> None:
+        if isinstance(manifold, type) or not isinstance(manifold, Manifold):
+            raise InputError(f"a target needs a manifold, such as Euclidean(3), not {manifold!r}")
+        if (potential is None) == (value_and_grad is None):
+            raise InputError("a target needs either a potential or value_and_grad")
+        given = value_and_grad or potential
+        self._functions: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        if not self._functions or not all(map(callable, self._functions)):
+            raise InputError(f"a potential is a function or a list of functions, not {given!r}")
+        self.is_traced = value_and_grad is None
+        if self.is_traced and point_spec(manifold).size > MAX_TRACED_SIZE:
+            raise InputError(
+                f"a point of {manifold} has over {MAX_TRACED_SIZE} numbers, too many to trace: "
+                "give value_and_grad"
+            )
+        self.manifold = manifold
+        self.degrees_of_freedom = manifold.dimension
+        self.term_count = len(self._functions)
+
+    def __repr__(self) -> str:
+        return f"Target({self.manifold})"
+
+    def system(self) -> PointSystem:
+        """The potential as it is now: it is traced anew, with any arrays that it has captured."""
+        build = self._traced_term if self.is_traced else self._given_term
+        return PointSystem(self.manifold, [build(function) for function in self._functions])
+
+    def _traced_term(self, potential: Potential) -> Term:
+        spec = point_spec(self.manifold)
+        value = Function(lambda q: tracing.real_number(potential(q)), spec, inline=True)
+        return Term(value, Function(tracing.grad(value), spec))
+
+    def _given_term(self, function: Callable[[Array], tuple[Array, Array]]) -> Term:
+        def checked(q: Array) -> tuple[Array, Array]:
+            value, gradient = map(np.asarray, function(q.copy()))
+            batch = q.shape[: q.ndim - len(self.manifold.shape)]
+            if (value.shape, gradient.shape) != (batch, q.shape) or np.iscomplexobj(value):
+                raise InputError(
+                    f"value_and_grad must return real values of shape {batch} and gradients of "
+                    f"shape {q.shape}, not {value.dtype} {value.shape} and {gradient.shape}"
+                )
+            return value, gradient
+
+        return Term(lambda q: checked(q)[0], lambda q: checked(q)[1])
+
+    def start(self, request: Request, init: Any) -> Chains:
+        return PointChains(self.system(), request, init, self.is_traced)

@@ -1,0 +1,134 @@
+"""Warm-up: thermalise from any start, tune the step size, then freeze it.
+
+Far from equilibrium ΔH grows with the volume, and on a large lattice the accept test would refuse
+every proposal. So the first stage forgives any ΔH that is small for each degree of freedom. The
+second stage, like the kept draws, uses the true test. Nothing here reads a clock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gaugehmc.sampler.hmc import HMC, Setting
+from gaugehmc.sampler.model import Batch, Model
+from gaugehmc.sampler.schemes import Schedule
+
+MAX_TUNED_STEPS = 1024
+
+# For each degree of freedom: the ΔH beyond which integration has gone unstable, and the ΔH that
+# is good enough while the first, violent relaxation lasts.
+_UNSTABLE = 0.05
+_ROUGH = 1e-3
+_ROUGH_FRACTION = 0.4
+_MAX_DOUBLINGS = 5
+_FIRST_FORCES = 20
+_STEP_RANGE = 1e12
+
+
+@dataclass
+class WarmupState:
+    """All that warm-up remembers. It is stored with a checkpoint."""
+
+    forgiving: int
+    """The trajectories of the first stage."""
+    strict: int
+    doublings_left: int
+    log_step: float
+    done: int = 0
+    reversals: int = 0
+    last_error: float = 0.0
+    log_step_total: float = 0.0
+    potentials: list[float] = field(default_factory=list)
+
+    @property
+    def planned(self) -> int:
+        return self.forgiving + self.strict
+
+
+class Warmup:
+    """With `trajectories=None`, the first stage doubles until the potential stops drifting."""
+
+    def __init__(self, model: Model, method: HMC, schedule: Schedule, trajectories: int | None):
+        self._method = method
+        self._freedoms = model.degrees_of_freedom
+        free_jitter = model.default_jitter if method.length is None else 0.0
+        self._jitter = free_jitter if method.jitter is None else method.jitter
+        self._length = method.length or 1.0
+        self._is_fixed = method.steps is not None and method.length is not None
+        first_steps = method.steps or math.ceil(_FIRST_FORCES / len(schedule.stages))
+        self._first_log_step = math.log(self._length / first_steps)
+        if method.length is None:
+            longest = min(model.manifold.diameter / 2, _STEP_RANGE) / (method.steps or 1)
+            self._log_step_range = (-math.log(_STEP_RANGE), math.log(longest))
+        else:
+            self._log_step_range = (math.log(self._length / MAX_TUNED_STEPS), math.log(self._length))
+        total = model.default_warmup if trajectories is None else trajectories
+        doublings = _MAX_DOUBLINGS if trajectories is None else 0
+        self.state = WarmupState(total // 2, total - total // 2, doublings, self._first_log_step)
+
+    @property
+    def is_over(self) -> bool:
+        return self.state.done >= self.state.planned
+
+    def _steps(self, step: float) -> int:
+        needed = math.ceil(self._length / step * (1 - 1e-12))
+        return self._method.steps or min(needed, MAX_TUNED_STEPS)
+
+    def setting(self) -> Setting:
+        """For the next trajectory. Its length is not rounded, so acceptance is smooth in the step."""
+        step = math.exp(self.state.log_step)
+        steps = self._steps(step)
+        allowance = _UNSTABLE * self._freedoms if self.state.done < self.state.forgiving else 0.0
+        return Setting(self._length if self._is_fixed else steps * step, steps, self._jitter, allowance)
+
+    def update(self, batch: Batch) -> None:
+        """Learn from one trajectory of every chain."""
+        state = self.state
+        if not self._is_fixed:
+            self._tune(np.abs(batch.outcome.delta_h))
+        if state.done >= state.forgiving:
+            state.log_step_total += state.log_step
+        elif state.doublings_left:
+            state.potentials.append(float(np.mean(batch.potential)))
+        state.done += 1
+        if state.done == state.forgiving:
+            if state.doublings_left and _is_drifting(state.potentials):
+                state.strict = max(state.strict, state.forgiving)
+                state.forgiving *= 2
+                state.doublings_left -= 1
+            else:
+                state.potentials = []
+
+    def _tune(self, size_of_delta_h: np.ndarray) -> None:
+        """Robbins-Monro, with a gain that falls only as the error keeps changing sign."""
+        state = self.state
+        lowest, highest = self._log_step_range
+        if state.done < _ROUGH_FRACTION * state.forgiving:
+            size_of_delta_h = size_of_delta_h / max(_ROUGH * self._freedoms, 1.0)
+            highest, state.reversals = min(highest, self._first_log_step), 0
+        # In equilibrium 2/(1 + exp|ΔH|) has the mean of the acceptance. Unlike the acceptance,
+        # it also objects to the large negative ΔH of a relaxing field.
+        error = float(np.mean(1 - np.tanh(size_of_delta_h / 2))) - self._method.target_acceptance
+        state.reversals += error * state.last_error < 0
+        state.last_error = error
+        gain = (1 + state.reversals) ** -0.7
+        state.log_step = min(max(state.log_step + gain * error, lowest), highest)
+
+    def tuned(self) -> HMC:
+        """The method for the kept draws."""
+        state = self.state
+        step = math.exp(state.log_step_total / state.strict if state.strict else state.log_step)
+        steps, length = self._steps(step), self._length
+        if self._method.length is None and steps in (self._method.steps, 1, MAX_TUNED_STEPS):
+            length = steps * step
+        return dataclasses.replace(self._method, steps=steps, length=length, jitter=self._jitter)
+
+
+def _is_drifting(history: list[float]) -> bool:
+    """Whether the last two quarters differ by more than the last one fluctuates."""
+    *_, earlier, later = np.array_split(history, 4)
+    return bool(abs(later.mean() - earlier.mean()) > 0.75 * later.std())

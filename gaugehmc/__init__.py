@@ -1,0 +1,31 @@
+"""Hamiltonian Monte Carlo on Lie groups and lattice gauge fields."""
+
+from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.errors import InputError
+from gaugehmc.lattice.gauge import GaugeTheory
+from gaugehmc.lattice.scalar import Phi4
+from gaugehmc.lattice.wilson import Wilson
+from gaugehmc.run import Run
+from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.schemes import Scheme, nested
+from gaugehmc.sampler.target import Target
+from gaugehmc.sampling import sample
+from gaugehmc.storage.directory import load
+from manifolds.tracing import TraceError
+
+__all__ = [
+    "HMC",
+    "Estimate",
+    "GaugeTheory",
+    "InputError",
+    "Phi4",
+    "Run",
+    "Scheme",
+    "Target",
+    "TraceError",
+    "Wilson",
+    "estimate",
+    "load",
+    "nested",
+    "sample",
+]

@@ -16,6 +16,10 @@ class Euclidean(Manifold):
 
     dtype = np.float64
     measure = "lebesgue"
+    dimension: int
+    mass: Array
+    _root: Array
+    _inverse: Array
 
     def __init__(self, n: int, mass: Any = 1) -> None:
         if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 1:

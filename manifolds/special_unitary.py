@@ -71,9 +71,7 @@ class SU(MatrixGroup):
         if self.n > 3:
             return super().product(*factors)
         first, *others = factors
-        multiply = super().product
-        rows = [multiply(first[..., i : i + 1, :], *others) for i in range(self.n - 1)]
-        return self._completed(np.concatenate(rows, axis=-2))
+        return self._completed(super().product(first[..., :-1, :], *others))
 
     def exp(self, x: Array) -> Array:
         """Good to a few times max(1, ‖X‖) roundings, whatever the eigenvalues."""

@@ -76,7 +76,11 @@ class Cpu(HostMemory):
         words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
         words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
         pack = functools.partial(
-            struct.Struct(words).pack, function.address, layout.blocks, len(words), table.ctypes.data
+            struct.Struct(words).pack,
+            function.address,
+            layout.blocks,
+            len(words),
+            table.ctypes.data,
         )
         entries, irregular = neighbours
         geometry = (entries.ctypes.data, entries.shape[1], irregular.ctypes.data)

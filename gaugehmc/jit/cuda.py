@@ -74,7 +74,9 @@ class Cuda:
     ) -> Launch:
         kernel = trace_kernel(stencil, fields, parameters)
         kernel = dataclasses.replace(kernel, body=Lowering({}).subroutine(kernel.body))
-        function = self._cupy.RawKernel(kernel_source(kernel), kernel_name(kernel), COMPILER_OPTIONS)
+        function = self._cupy.RawKernel(
+            kernel_source(kernel), kernel_name(kernel), COMPILER_OPTIONS
+        )
         head = (np.int64(layout.slots), self.from_host(stencil.table(fields)))
         entries, irregular = map(self.from_host, layout.neighbours(stencil.offsets))
         geometry = (entries, np.int64(entries.shape[1]), irregular)

@@ -118,7 +118,9 @@ class _Emitter(Walker):
             data = [f"data{i}" for i in range(len(callee.data))]
             results = inner.run(callee, _words("in", callee.inputs) + data)
             inner.lines += map("{} = {};".format, _words("out", callee.outputs), results)
-            parameters = ", ".join(["const Word* in", "Word* out", *(f"const double* {x}" for x in data)])
+            parameters = ", ".join(
+                ["const Word* in", "Word* out", *(f"const double* {x}" for x in data)]
+            )
             inner.finish(f"__device__ __noinline__ void {name}({parameters})")
         return self.subroutines[callee]
 
@@ -134,7 +136,10 @@ class _Emitter(Walker):
         kinds = [carried.kind for carried in node.attr.carried]
         carried, i = list(map(self.emit, kinds, initial)), self.name()
         active = f" && {carried[0]}" if node.attr.masked else ""
-        self.lines += ["#pragma unroll 1", f"for (long long {i} = 0; {i} < {count}{active}; ++{i}) {{"]
+        self.lines += [
+            "#pragma unroll 1",
+            f"for (long long {i} = 0; {i} < {count}{active}; ++{i}) {{",
+        ]
         # Through temporaries, since an update may be another carried value.
         updates = list(map(self.emit, kinds, body(i, carried)))
         self.lines += [*map("{} = {};".format, carried, updates), "}"]
@@ -142,7 +147,11 @@ class _Emitter(Walker):
 
     def locate(self, place: int, operand: Operand) -> list[str]:
         """The expressions for an operand's numbers."""
-        slot = f"neighbour(entries[row[{2 * place + 1}]], lane, irregular)" if operand.shifted else "slot"
+        slot = (
+            f"neighbour(entries[row[{2 * place + 1}]], lane, irregular)"
+            if operand.shifted
+            else "slot"
+        )
         slot, address, field = self.emit(Kind.INT, slot), self.name(), operand.field
         element = _TYPES[operand.kind]
         self.lines.append(
@@ -193,7 +202,10 @@ def kernel_source(kernel: Kernel) -> str:
         "long long slots, const long long* row, long long row_count",
         "const int* entries, long long columns, const int* irregular",
         *(f"void* field{i}, long long stride{i}" for i in range(kernel.fields)),
-        *(f"{_TYPES[kind]} {name}" for kind, name in zip(kernel.argument_kinds, names, strict=True)),
+        *(
+            f"{_TYPES[kind]} {name}"
+            for kind, name in zip(kernel.argument_kinds, names, strict=True)
+        ),
     ]
     out.finish(
         f'extern "C" __global__ void __launch_bounds__({THREADS_PER_BLOCK}) '

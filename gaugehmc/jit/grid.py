@@ -33,12 +33,14 @@ class Sweep:
         self._names = stencil.field_names
         self._launch: Launch | None = None
 
-    def __call__(self, *parameters: Any, rows: int | None = None, **fields: Field) -> None:
+    def __call__(self, *parameters: Any, **fields: Field) -> None:
+        self.first_rows(len(self._stencil.rows), *parameters, **fields)
+
+    def first_rows(self, count: int, *parameters: Any, **fields: Field) -> None:
         if self._launch is None:
             self._launch = self._device.compile(self._stencil, self._layout, fields, parameters)
-        count = len(self._stencil.rows)
         given = [fields[name] for name in self._names]
-        self._launch(given, parameters, count if rows is None else min(rows, count))
+        self._launch(given, parameters, min(count, len(self._stencil.rows)))
 
 
 class Grid:
@@ -53,7 +55,11 @@ class Grid:
         layout, free = self.layout, self.device.free_memory()
         needed = layout.slots * (8 * numbers_per_site + _OVERHEAD_BYTES_PER_SLOT)
         chains = f"{layout.chains} chain{'s' * (layout.chains > 1)}"
-        what = f"{chains} on the lattice {'x'.join(map(str, layout.shape))}" if layout.shape else chains
+        what = (
+            f"{chains} on the lattice {'x'.join(map(str, layout.shape))}"
+            if layout.shape
+            else chains
+        )
         if needed > free:
             raise InputError(
                 f"{what} would need {needed / 1e9:.3g} GB of {self.device.memory_name}, "
@@ -119,5 +125,9 @@ class Grid:
         outer = math.prod(box[: len(box) // 2])
         partial = field.array.reshape(chain_blocks, outer, -1).sum(axis=1)
         numbers, site_lanes = field.elements * field.codec.size, layout.lanes // chain_lanes
-        totals = partial.reshape(chain_blocks, -1, numbers, chain_lanes, site_lanes).sum(axis=(1, 4))
-        return totals.transpose(2, 0, 1).reshape(-1, field.elements, field.codec.size)[: layout.chains]
+        totals = partial.reshape(chain_blocks, -1, numbers, chain_lanes, site_lanes).sum(
+            axis=(1, 4)
+        )
+        return totals.transpose(2, 0, 1).reshape(-1, field.elements, field.codec.size)[
+            : layout.chains
+        ]

@@ -55,7 +55,9 @@ def _uniform(example: Any) -> Node:
     return graph.variable(Spec((), np.asarray(example).dtype).kind, varying=False)
 
 
-def trace_kernel(stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]) -> Kernel:
+def trace_kernel(
+    stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
+) -> Kernel:
     """Only the types of the parameters matter, and the shapes of those that are arrays."""
     row, names = stencil.rows[0], stencil.field_names
 

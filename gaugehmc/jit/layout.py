@@ -66,7 +66,9 @@ class Layout:
     def _by_slot(self, values: NDArray[np.generic], mode: str) -> NDArray[np.generic]:
         """One value for each site, padded and put in the order (block, lane)."""
         pairs = list(zip(self.cuts, self.box, strict=True))
-        padding = [(0, cut * n - extent) for (cut, n), extent in zip(pairs, self._extents, strict=True)]
+        padding = [
+            (0, cut * n - extent) for (cut, n), extent in zip(pairs, self._extents, strict=True)
+        ]
         padded = np.pad(values.reshape(self._extents), padding, mode)  # type: ignore[call-overload]
         axes = 2 * len(pairs)
         boxes = padded.reshape([n for pair in pairs for n in pair])

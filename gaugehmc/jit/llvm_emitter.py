@@ -40,7 +40,7 @@ class Value:
 
 @dataclass
 class Stored:
-    """A vector in memory that does not change. It is loaded where it is used, to spare registers."""
+    """A vector in memory that does not change, loaded only where it is used to spare registers."""
 
     pointer: str
     index: int
@@ -123,7 +123,7 @@ class Emitter(Walker):
         return pointer
 
     def element(self, pointer: str, index: Any, of: str = "") -> str:
-        return self.emit(f"getelementptr inbounds {of or self.reals}, ptr {pointer}, i64 {index}")
+        return self.emit(f"getelementptr {of or self.reals}, ptr {pointer}, i64 {index}")
 
     def load(self, pointer: str, index: Any, kind: Kind) -> str:
         address = self.element(pointer, index)
@@ -154,7 +154,9 @@ class Emitter(Walker):
 
     def call(self, result: str, name: str, *args: tuple[str, str]) -> str:
         """The instruction that calls an outside function on (type, value) pairs."""
-        self.module.declarations[f"declare {result} @{name}({', '.join(t for t, _ in args)})"] = None
+        self.module.declarations[f"declare {result} @{name}({', '.join(t for t, _ in args)})"] = (
+            None
+        )
         return f"call {result} @{name}({', '.join(map(' '.join, args))})"
 
     def on_constant(self, node: Node) -> Value:
@@ -184,7 +186,9 @@ class Emitter(Walker):
             return "select " + ", ".join(map(" ".join, operands))
         if op == "neg":
             zero = "zeroinitializer"
-            return f"fneg {first}" if given is Kind.REAL else f"sub {result} {zero}, {operands[0][1]}"
+            return (
+                f"fneg {first}" if given is Kind.REAL else f"sub {result} {zero}, {operands[0][1]}"
+            )
         if op == "to_int" and given is Kind.REAL:
             return self.call(result, f"llvm.fptosi.sat.{width}i64.{width}f64", *operands)
         if op == "to_int":
@@ -193,7 +197,9 @@ class Emitter(Walker):
             return f"{'uitofp' if given is Kind.BOOL else 'sitofp'} {first} to {result}"
         if op in ("to_bits", "from_bits"):
             return f"bitcast {first} to {result}"
-        return f"{(_ON_REALS if given is Kind.REAL else _ON_INTEGERS)[op]} {first}, {operands[1][1]}"
+        return (
+            f"{(_ON_REALS if given is Kind.REAL else _ON_INTEGERS)[op]} {first}, {operands[1][1]}"
+        )
 
     def _lane_by_lane(self, name: str, operands: Sequence[tuple[str, str]]) -> str:
         result = "poison"
@@ -226,10 +232,14 @@ class Emitter(Walker):
     def on_read(self, node: Node, memory: Value, index: Any) -> Value:
         private = node.args[0].kind is Kind.SCRATCH
         if node.args[1].varying:
-            return Value(self.gather(self._lane_addresses(memory.scalar, index, node.attr, private)))
+            return Value(
+                self.gather(self._lane_addresses(memory.scalar, index, node.attr, private))
+            )
         if private:
             return Value(self.load(self.element(memory.scalar, index.scalar), node.attr, node.kind))
-        address = self.element(self.element(memory.scalar, index.scalar, "double"), node.attr, "double")
+        address = self.element(
+            self.element(memory.scalar, index.scalar, "double"), node.attr, "double"
+        )
         return self.uniform(self.emit(f"load double, ptr {address}"), node.kind)
 
     def on_write(self, node: Node, memory: Value, index: Any, *values: Any) -> Value:
@@ -238,7 +248,9 @@ class Emitter(Walker):
             self.store_all(start, values, [Kind.REAL] * len(values))
             return memory
         for offset, value in enumerate(values):
-            for lane, address in enumerate(self._lane_addresses(memory.scalar, index, offset, True)):
+            for lane, address in enumerate(
+                self._lane_addresses(memory.scalar, index, offset, True)
+            ):
                 number = self.emit(f"extractelement {self.reals} {self.use(value)}, i32 {lane}")
                 self.lines.append(f"store double {number}, ptr {address}")
         return memory
@@ -290,4 +302,6 @@ class Emitter(Walker):
 
         types = [self.type(carried.kind) for carried in node.attr.carried]
         pairs = list(zip(types, map(self.use, initial), strict=True))
-        return [Value(x, x) for x in self.counted_loop(0, count.scalar, turn, pairs, node.attr.masked)]
+        return [
+            Value(x, x) for x in self.counted_loop(0, count.scalar, turn, pairs, node.attr.masked)
+        ]

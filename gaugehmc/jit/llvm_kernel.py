@@ -16,6 +16,10 @@ from manifolds.tracing.graph import Kind
 
 ENTRY_POINT = "kernel"
 
+_CACHE_LINE = 64
+# The hardware keeps up with smaller operands by itself, and larger ones wait on arithmetic.
+_PREFETCHED_SIZES = range(3, 65)
+
 
 def _define_reorder(module: Module) -> None:
     """Copies a neighbour whose lanes are out of place into a buffer, where they are in place."""
@@ -50,7 +54,9 @@ def _define_reorder(module: Module) -> None:
     starts = []
     for lane in range(lanes):
         slot = _load_index(out, slots, lane)
-        starts.append(out.element(block_of(slot), out.emit(f"and i64 {slot}, {lanes - 1}"), "double"))
+        starts.append(
+            out.element(block_of(slot), out.emit(f"and i64 {slot}, {lanes - 1}"), "double")
+        )
     copy_each(lambda i: out.gather([out.element(start, i) for start in starts]))
     out.enter("done")
     out.finish(
@@ -82,6 +88,16 @@ class _KernelEmitter(Emitter):
     def _word(self, table: str, index: int, kind: Kind = Kind.INT) -> str:
         return self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
 
+    def _prefetch_next_block(self, address: str, operand: Operand) -> None:
+        """The next block usually wants the same operand one block on."""
+        if operand.size in _PREFETCHED_SIZES:
+            ahead = self.element(address, self.fields[operand.field][1])
+            for_reading, into_l1, as_data = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            for offset in range(0, operand.size * self.alignment, _CACHE_LINE):
+                line = ("ptr", self.element(ahead, offset, "i8"))
+                call = self.call("void", "llvm.prefetch.p0", line, for_reading, into_l1, as_data)
+                self.lines.append(call)
+
     def _locate(self, block: str, row: str, place: int, operand: Operand) -> str:
         """The address of an operand's first vector."""
         address, stride = self.fields[operand.field]
@@ -92,6 +108,7 @@ class _KernelEmitter(Emitter):
         entry = _load_index(self, entries, self._word(row, 2 * place + 1))
         neighbour = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
         in_place = self.element(field, self.emit(f"mul i64 {neighbour}, {stride}"))
+        self._prefetch_next_block(in_place, operand)
         pattern = self.emit(f"and i64 {entry}, {self.lanes - 1 - 2**63}")
         before, reorder, after = self.block, self.label(), self.label()
         is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
@@ -121,6 +138,7 @@ class _KernelEmitter(Emitter):
         for place, operand in enumerate(kernel.writes, len(kernel.reads)):
             values = list(itertools.islice(results, operand.size))
             address = self._locate(block, row, place, operand)
+            self._prefetch_next_block(address, operand)
             self.store_all(address, values, [operand.kind] * operand.size)
 
     def define(self) -> None:

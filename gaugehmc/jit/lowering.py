@@ -86,4 +86,4 @@ def _looped_product(a: Array, b: Array) -> Array:
 
     (result,) = regions.loop(constant(rows), [regions.allocate(rows * row_size)], one_row)
     entries = [regions.read(result, constant(0), i) for i in range(rows * row_size)]
-    return np.reshape(entries, (rows, -1, parts))[:, :columns]
+    return np.array(entries).reshape(rows, -1, parts)[:, :columns]

@@ -26,7 +26,12 @@ class LatticeChains:
     batch_size = 1
 
     def __init__(
-        self, shape: tuple[int, ...], content: Content, terms: Sequence[Term], request: Request, init: Any
+        self,
+        shape: tuple[int, ...],
+        content: Content,
+        terms: Sequence[Term],
+        request: Request,
+        init: Any,
     ) -> None:
         self._request, self._content = request, content
         self._grid = Grid(request.device, request.chains, shape)
@@ -88,14 +93,20 @@ class LatticeChains:
         self.state, outcome = transition(
             system, request.schedule, setting, self.state, stream, self._luck_of(first)
         )
-        action, observables = 0.0, {}
-        for term, totals in zip(system.terms, self.state.potential, strict=True):
+        return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
+
+    def example(self) -> Batch:
+        return self._batch(model.blank_outcome(self._request.chains))
+
+    def _batch(self, outcome: Outcome) -> Batch:
+        action: Array = 0.0
+        observables: dict[str, Array] = {}
+        for term, totals in zip(self.system.terms, self.state.potential, strict=True):
             own_action, *others = totals.values.T[:, None]
             action = action + own_action
             uses = self._grid.layout.volume * len(term.density.uses)
             observables.update(zip(term.density.means, (x / uses for x in others), strict=True))
-        by_chain = (np.full((1, request.chains), member) for member in outcome)
-        return Batch(Outcome(*by_chain), action, {**observables, "action": action})
+        return Batch(outcome, action, {**observables, "action": action})
 
     def measure(self, batch: Batch) -> dict[str, Array]:
         if not self._request.observables:

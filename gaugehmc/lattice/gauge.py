@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class GaugeTheory(LatticeTheory):
             raise InputError(f"the group must be U1() or SU(n), not {group!r}")
         if group.n > MAX_COLOURS:
             raise InputError(f"{group} is too large for a lattice: the limit is SU({MAX_COLOURS})")
-        actions = list(action) if isinstance(action, list | tuple) else [action]
+        actions: list[Any] = list(action) if isinstance(action, list | tuple) else [action]
         if not actions or not all(isinstance(term, Wilson) for term in actions):
             raise InputError(f"the action must be Wilson(beta) or a list of those, not {action!r}")
         self.group, self.action = group, action
@@ -51,7 +52,9 @@ class GaugeTheory(LatticeTheory):
             "theory": "gauge",
             "shape": list(shape),
             "group": repr(group),
-            "action": [{"kind": "wilson", "beta": term.beta} for term in actions],
+            "action": {
+                str(i): {"kind": "wilson", "beta": term.beta} for i, term in enumerate(actions)
+            },
         }
 
     def __repr__(self) -> str:

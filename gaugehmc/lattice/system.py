@@ -1,4 +1,4 @@
-"""A lattice Hamiltonian on a device. Each move is a sweep of the manifold's formula for one site."""
+"""A lattice Hamiltonian on a device. Each move sweeps the manifold's formula over the sites."""
 
 from __future__ import annotations
 
@@ -44,8 +44,12 @@ class Momenta:
 
 def numbers_per_site(content: Content, terms: Sequence[Term], displaces: bool) -> int:
     """What a `LatticeSystem` and the state of its chains will allocate."""
-    points, momenta = (content.elements * c.size for c in (content.point_codec, content.momentum_codec))
-    workspace = {name: c.size * n for term in terms for name, (c, n) in term.force.workspace.items()}
+    points, momenta = (
+        content.elements * c.size for c in (content.point_codec, content.momentum_codec)
+    )
+    workspace = {
+        name: c.size * n for term in terms for name, (c, n) in term.force.workspace.items()
+    }
     sums = summation_numbers(1) + sum(summation_numbers(1 + len(t.density.means)) for t in terms)
     return points + (points + momenta) * (1 + displaces) + sum(workspace.values()) + sums
 
@@ -58,7 +62,9 @@ class LatticeSystem(System):
         self._fields: dict[str, Field] = {}
         manifold = content.manifold
 
-        def refresh(q: Array, position: Array, element: Array, seed: Array, trajectory: Array) -> Array:
+        def refresh(
+            q: Array, position: Array, element: Array, seed: Array, trajectory: Array
+        ) -> Array:
             stream = Stream(seed, position[..., 0], trajectory, position[..., 1])
             normals = stream.normals(Purpose.MOMENTUM, manifold.normals_per_momentum, element)
             return manifold.momentum(q, normals)
@@ -84,11 +90,15 @@ class LatticeSystem(System):
         self._clear = self.each_element(clear, ["p"], "p")
         self._select = self.each_element(select, ["q", "old", "positions"], "q")
         elements = range(content.elements)
-        self._kinetic = Summation(grid, Density(kinetic, [[At("q", e), At("p", e)] for e in elements]))
+        self._kinetic = Summation(
+            grid, Density(kinetic, [[At("q", e), At("p", e)] for e in elements])
+        )
         self._actions = [Summation(grid, term.density) for term in terms]
         self._forces = [[grid.sweep(stencil) for stencil in term.force.stencils] for term in terms]
 
-    def each_element(self, formula: Callable[..., Array], reads: Sequence[str], write: str) -> Sweep:
+    def each_element(
+        self, formula: Callable[..., Array], reads: Sequence[str], write: str
+    ) -> Sweep:
         """The sweep `write = formula(*reads, element, *parameters)`, which needs no neighbours."""
         rows = [
             Row([At(name, 0 if name == "positions" else e) for name in reads], [At(write, e)], [e])

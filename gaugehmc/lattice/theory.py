@@ -17,7 +17,11 @@ MAX_DIMENSIONS = 4
 
 
 def lattice_shape(shape: Any) -> tuple[int, ...]:
-    if isinstance(shape, str) or not hasattr(shape, "__len__") or not 1 <= len(shape) <= MAX_DIMENSIONS:
+    if (
+        isinstance(shape, str)
+        or not hasattr(shape, "__len__")
+        or not 1 <= len(shape) <= MAX_DIMENSIONS
+    ):
         raise InputError(f"a lattice's shape is 1 to {MAX_DIMENSIONS} extents, not {shape!r}")
     return tuple(whole_number("a lattice extent", extent, 1) for extent in shape)
 

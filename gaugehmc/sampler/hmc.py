@@ -10,7 +10,7 @@ import numpy as np
 from gaugehmc.errors import InputError, finite_number, whole_number
 from gaugehmc.sampler.integrator import Dynamics, integrate
 from gaugehmc.sampler.randomness import Purpose, Stream
-from gaugehmc.sampler.schemes import Schedule, as_scheme
+from gaugehmc.sampler.schemes import Schedule, Scheme, name_or_scheme
 from manifolds.protocol import Drift
 from manifolds.tracing import Array
 
@@ -25,12 +25,12 @@ class HMC:
     length: float | None = None
     """The mean length of a trajectory."""
     jitter: float | None = None
-    """Each length is uniform within this fraction of the mean. With a given length, 0 by default."""
+    """Each length is uniform within this fraction of the mean. Left out, 0 if `length` is given."""
     target_acceptance: float = 0.8
     """What tuning aims at. Rounding the steps up usually gives more."""
 
     def __post_init__(self) -> None:
-        as_scheme(self.integrator)
+        object.__setattr__(self, "integrator", name_or_scheme(self.integrator))
         if self.steps is not None:
             object.__setattr__(self, "steps", whole_number("steps", self.steps, 1))
         for name in ("length", "jitter", "target_acceptance"):
@@ -41,7 +41,19 @@ class HMC:
         if self.jitter is not None and not 0 <= self.jitter <= 1:
             raise InputError(f"jitter must be between 0 and 1, not {self.jitter}")
         if not 0 < finite_number("target_acceptance", self.target_acceptance) < 1:
-            raise InputError(f"target_acceptance must be between 0 and 1, not {self.target_acceptance}")
+            raise InputError(
+                f"target_acceptance must be between 0 and 1, not {self.target_acceptance}"
+            )
+
+    def as_json(self) -> dict[str, Any]:
+        scheme = self.integrator
+        return {**vars(self), "integrator": scheme if isinstance(scheme, str) else scheme.as_json()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> HMC:
+        scheme = stored["integrator"]
+        integrator = scheme if isinstance(scheme, str) else Scheme.from_json(scheme)
+        return cls(**{**stored, "integrator": integrator})
 
 
 class Setting(NamedTuple):

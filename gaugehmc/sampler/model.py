@@ -50,6 +50,9 @@ class Chains(Protocol):
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         """Make the transitions with these numbers."""
 
+    def example(self) -> Batch:
+        """The present state, as a batch with a blank outcome. It shows what a batch will hold."""
+
     def measure(self, batch: Batch) -> dict[str, Array]:
         """The user's observables for the latest batch."""
 
@@ -68,6 +71,10 @@ class Model(Protocol):
     """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
 
     def start(self, request: Request, init: Any) -> Chains: ...
+
+
+def blank_outcome(chains: int) -> Outcome:
+    return Outcome(*np.zeros((len(Outcome._fields), 1, chains)))
 
 
 def point_spec(manifold: Manifold) -> Spec:

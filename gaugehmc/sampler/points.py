@@ -1,4 +1,4 @@
-"""Chains whose state is one point. The whole transition is one kernel, with a chain in each lane."""
+"""Chains whose state is one point. A whole transition is one kernel, a chain in each lane."""
 
 from __future__ import annotations
 
@@ -79,7 +79,9 @@ class PointChains:
         per_draw = spec.size + record_size
         self.batch_size = min(max(_NUMBERS_PER_BATCH // (per_draw * request.chains), 1), _MAX_BATCH)
         grid.reserve(per_draw * (self.batch_size + 1))
-        self._observables = {name: _batched(name, f, spec) for name, f in request.observables.items()}
+        self._observables = {
+            name: _batched(name, f, spec) for name, f in request.observables.items()
+        }
         self._fields = {
             "q": grid.field(plain_codec(spec)),
             "potential": grid.field(plain_codec(Spec())),
@@ -97,11 +99,23 @@ class PointChains:
         grid.sweep(Stencil(system.potential, [Row(state[:1], state[1:])]))(**self._fields)
 
     def _transition(
-        self, q: Array, potential: Array, position: Array, row: Array, seed: Array, first: Array, *rest: Array
+        self,
+        q: Array,
+        potential: Array,
+        position: Array,
+        row: Array,
+        seed: Array,
+        first: Array,
+        *rest: Array,
     ) -> tuple[Array, ...]:
         stream = Stream(seed, position[..., 0], first + row)
         state, outcome = transition(
-            self._system, self._request.schedule, Setting(*rest), State(q, potential), stream, draw_luck(stream)
+            self._system,
+            self._request.schedule,
+            Setting(*rest),
+            State(q, potential),
+            stream,
+            draw_luck(stream),
         )
         record = np.stack(np.broadcast_arrays(state.potential, *outcome), axis=-1)
         return state.q, state.potential, state.q, record
@@ -136,10 +150,15 @@ class PointChains:
         )
 
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
-        self._advance(self._request.seed, first, *setting, rows=count, **self._fields)
+        self._advance.first_rows(count, self._request.seed, first, *setting, **self._fields)
         potential, *outcome = self._grid.download(self._fields["records"], count).T
         draws = self._grid.download(self._fields["draws"], count).swapaxes(0, 1)
         return Batch(Outcome(*outcome), potential, {"potential": potential}, draws)
+
+    def example(self) -> Batch:
+        potential = self._grid.download(self._fields["potential"]).T
+        outcome = model.blank_outcome(self._request.chains)
+        return Batch(outcome, potential, {"potential": potential}, self.points()[None])
 
     def measure(self, batch: Batch) -> dict[str, Array]:
         assert batch.draws is not None

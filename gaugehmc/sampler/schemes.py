@@ -58,13 +58,30 @@ class Scheme:
     def drifts(self) -> int:
         return len(self.table) // 2 * (self.inner_steps * self.inner.drifts if self.inner else 1)
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "table": [float(weight) for weight in self.table],
+            "shifts": [float(shift) for shift in self.shifts],
+            "inner": self.inner and self.inner.as_json(),
+            "inner_steps": int(self.inner_steps),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Scheme:
+        return cls(**{**stored, "inner": stored["inner"] and cls.from_json(stored["inner"])})
+
 
 def _weight(value: Any) -> Any:
     return value if isinstance(value, Fraction) else finite_number("an integrator's weight", value)
 
 
 def _omf4() -> Scheme:
-    k1, d1, k2, d2 = 0.08398315262876693, 0.2539785108410595, 0.6822365335719091, -0.03230286765269967
+    k1, d1, k2, d2 = (
+        0.08398315262876693,
+        0.2539785108410595,
+        0.6822365335719091,
+        -0.03230286765269967,
+    )
     half = [k1, d1, k2, d2, 1 / 2 - k1 - k2]
     return Scheme([*half, 1 - 2 * (d1 + d2), *reversed(half)])
 
@@ -80,15 +97,20 @@ SCHEMES = {
 }
 
 
-def as_scheme(integrator: Any) -> Scheme:
-    """The scheme that a name or a table stands for."""
+def name_or_scheme(integrator: Any) -> str | Scheme:
+    """A name as `SCHEMES` spells it, or a table as a `Scheme`."""
     if isinstance(integrator, Scheme):
         return integrator
     if isinstance(integrator, str):
-        return SCHEMES[one_of("integrator", integrator, SCHEMES)]
+        return one_of("integrator", integrator, SCHEMES)
     if not hasattr(integrator, "__len__"):
         raise InputError(f"an integrator is a name, a table or a Scheme, not {integrator!r}")
     return Scheme(integrator)
+
+
+def as_scheme(integrator: Any) -> Scheme:
+    scheme = name_or_scheme(integrator)
+    return SCHEMES[scheme] if isinstance(scheme, str) else scheme
 
 
 def nested(outer: Any, inner: Any, steps: int = 1) -> Scheme:

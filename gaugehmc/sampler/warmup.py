@@ -65,7 +65,10 @@ class Warmup:
             longest = min(model.manifold.diameter / 2, _STEP_RANGE) / (method.steps or 1)
             self._log_step_range = (-math.log(_STEP_RANGE), math.log(longest))
         else:
-            self._log_step_range = (math.log(self._length / MAX_TUNED_STEPS), math.log(self._length))
+            self._log_step_range = (
+                math.log(self._length / MAX_TUNED_STEPS),
+                math.log(self._length),
+            )
         total = model.default_warmup if trajectories is None else trajectories
         doublings = _MAX_DOUBLINGS if trajectories is None else 0
         self.state = WarmupState(total // 2, total - total // 2, doublings, self._first_log_step)
@@ -79,11 +82,13 @@ class Warmup:
         return self._method.steps or min(needed, MAX_TUNED_STEPS)
 
     def setting(self) -> Setting:
-        """For the next trajectory. Its length is not rounded, so acceptance is smooth in the step."""
+        """The next trajectory takes whole steps of the trial size, whatever length they make."""
         step = math.exp(self.state.log_step)
         steps = self._steps(step)
         allowance = _UNSTABLE * self._freedoms if self.state.done < self.state.forgiving else 0.0
-        return Setting(self._length if self._is_fixed else steps * step, steps, self._jitter, allowance)
+        return Setting(
+            self._length if self._is_fixed else steps * step, steps, self._jitter, allowance
+        )
 
     def update(self, batch: Batch) -> None:
         """Learn from one trajectory of every chain."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from manifolds.tracing import graph, products, regions
+from manifolds.tracing import graph, products, regions, scalars
 from manifolds.tracing.graph import Array, Kind, Node, TraceError
-from manifolds.tracing.tracer import Tracer
+from manifolds.tracing.tracer import Tracer, elementwise
 from manifolds.tracing.trees import Spec
 
 
@@ -79,7 +79,7 @@ class Scratch:
     def set(self, index: Array, value: Array) -> Scratch:
         rows, row = self.spec.rows, self.spec.row
         for mask in graph.current_trace().masks:
-            value = np.where(Tracer(mask), value, self[index])
+            value = elementwise(scalars.where, mask, value, self[index])
         start, nodes = _row_start(index, rows, row.size), row.nodes(value)
         return Scratch(rows, row, regions.write(self.release(), start, nodes))
 

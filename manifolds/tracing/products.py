@@ -13,7 +13,7 @@ from manifolds.tracing import graph
 from manifolds.tracing.graph import Kind, Node
 from manifolds.tracing.scalars import Complex
 
-Scalars = NDArray[np.object_]
+Scalars = NDArray[Any]
 
 MAX_UNROLLED = 400
 """Real multiplications in the largest product that unrolls: 4×4 complex does, 5×5 does not."""
@@ -74,13 +74,14 @@ def product_node(product: Product, args: Sequence[Node]) -> list[Node]:
 
 def matmul(a: Scalars, b: Scalars) -> Any:
     """`a @ b` on arrays of traced scalars."""
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or a.size == 0:
         return np.matmul(a, b)
     product = Product(a.shape[0], a.shape[1], b.shape[1], count_parts(a, b))
     cost = a.size * product.columns * product.parts**2
     # Loops pay only where each entry is used several times.
     if cost <= MAX_UNROLLED or min(product.rows, product.inner, product.columns) < 4:
-        return np.matmul(a, b)
+        # As a sum of outer products, which puts independent operations side by side.
+        return sum(a[:, k, None] * b[k] for k in range(product.inner))
     nodes = product_node(product, to_parts(a, product.parts) + to_parts(b, product.parts))
     return from_parts(nodes, (product.rows, product.columns), product.parts)
 

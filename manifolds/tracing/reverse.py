@@ -67,10 +67,10 @@ class _Flow(NamedTuple):
 
 
 def _either(flows: Collection[_Flow]) -> Node | None:
-    guards = list(dict.fromkeys(flow.guard for flow in flows))
-    if None in guards:
+    if any(flow.guard is None for flow in flows):
         return None
-    return functools.reduce(functools.partial(scalars.logical, "or"), guards)  # type: ignore[arg-type]
+    guards = dict.fromkeys(flow.guard for flow in flows if flow.guard is not None)
+    return functools.reduce(functools.partial(scalars.logical, "or"), guards)
 
 
 def _merge(flows: Sequence[_Flow]) -> _Flow:
@@ -131,7 +131,8 @@ def pullback(
         if node.kind is Kind.TUPLE:
             guard = _either(of_results[node].values())
             flows = {i: flow.masked() for i, flow in of_results[node].items()}
-            outgoing = [bar and _Flow(bar, guard) for bar in _through_tuple(node, flows, active)]
+            bars = _through_tuple(node, flows, active)
+            outgoing = [None if bar is None else _Flow(bar, guard) for bar in bars]
         else:
             flow = _merge(incoming[node])
             if node.op == "result":

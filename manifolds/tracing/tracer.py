@@ -37,7 +37,7 @@ def entries_of(value: Any) -> Scalars:
     return _map(_entry, np.asarray(value, dtype=object))
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 

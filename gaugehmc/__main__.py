@@ -1,0 +1,3 @@
+from gaugehmc.cli import main
+
+main()

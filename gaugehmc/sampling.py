@@ -107,7 +107,7 @@ def sample(
 def _describe_start(init: Any) -> str:
     if init is None or isinstance(init, str):
         return "cold" if init is None else init.strip().lower()
-    return "sha256:" + hashlib.sha256(np.ascontiguousarray(init).tobytes()).hexdigest()
+    return "sha256:" + hashlib.sha256(np.ascontiguousarray(init).data).hexdigest()
 
 
 class _Job:

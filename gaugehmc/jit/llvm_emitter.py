@@ -72,8 +72,10 @@ class Module:
         return self.subroutines[subroutine]
 
     def text(self) -> str:
-        # Without this width, x86 splits 512-bit vectors in two.
-        attributes = f'nounwind noinline "min-legal-vector-width"="{64 * self.lanes}"'
+        # Without this width, x86 splits 512-bit vectors in two. Tuning for a named processor adds
+        # a scheduling pass that doubles the compile time of a large kernel, and gains nothing.
+        width = f'"min-legal-vector-width"="{64 * self.lanes}"'
+        attributes = f'nounwind noinline {width} "tune-cpu"="generic"'
         return "\n".join(
             [*self.declarations, *self.definitions, f"attributes #0 = {{ {attributes} }}"]
         )

@@ -54,12 +54,13 @@ class Warmup:
 
     def __init__(self, model: Model, method: HMC, schedule: Schedule, trajectories: int | None):
         self._method = method
+        self._stages = len(schedule.stages)
         self._freedoms = model.degrees_of_freedom
         free_jitter = model.default_jitter if method.length is None else 0.0
         self._jitter = free_jitter if method.jitter is None else method.jitter
         self._length = method.length or 1.0
         self._is_fixed = method.steps is not None and method.length is not None
-        first_steps = method.steps or math.ceil(_FIRST_FORCES / len(schedule.stages))
+        first_steps = method.steps or math.ceil(_FIRST_FORCES / self._stages)
         self._first_log_step = math.log(self._length / first_steps)
         if method.length is None:
             longest = min(model.manifold.diameter / 2, _STEP_RANGE) / (method.steps or 1)
@@ -71,7 +72,7 @@ class Warmup:
             )
         total = model.default_warmup if trajectories is None else trajectories
         doublings = _MAX_DOUBLINGS if trajectories is None else 0
-        self.state = WarmupState(total // 2, total - total // 2, doublings, self._first_log_step)
+        self.state = WarmupState(total - total // 2, total // 2, doublings, self._first_log_step)
 
     @property
     def is_over(self) -> bool:
@@ -128,8 +129,13 @@ class Warmup:
         state = self.state
         step = math.exp(state.log_step_total / state.strict if state.strict else state.log_step)
         steps, length = self._steps(step), self._length
-        if self._method.length is None and steps in (self._method.steps, 1, MAX_TUNED_STEPS):
-            length = steps * step
+        if self._method.length is None:
+            if self._method.steps or steps == MAX_TUNED_STEPS:
+                length = steps * step
+            else:
+                # A wide target gets a longer trajectory. The longest stable step of a scheme of
+                # many stages would swing through half a period, to the mirror image of the start.
+                length = max(length, step * min(2 / self._stages, 1.0))
         return dataclasses.replace(self._method, steps=steps, length=length, jitter=self._jitter)
 
 

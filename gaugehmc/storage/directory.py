@@ -118,8 +118,8 @@ class RunWriter:
         self.path = path = Path(out)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file, not a run directory")
-        self._is_new = not path.exists()
-        names = set() if self._is_new else {entry.name for entry in path.iterdir()}
+        self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        names = set() if self._created else {entry.name for entry in path.iterdir()}
         if _MANIFEST in names:
             read_manifest(path)
         elif names - {_LOCK, _DRAFT}:
@@ -157,10 +157,11 @@ class RunWriter:
 
     def close(self) -> None:
         self._lock.release()
-        if self._is_new and self.manifest is None:
+        if self._created and self.manifest is None:
             with contextlib.suppress(OSError):
                 (self.path / _LOCK).unlink(missing_ok=True)
-                self.path.rmdir()
+                for folder in self._created:
+                    folder.rmdir()
 
     def commit(
         self,

@@ -88,7 +88,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "to_int": lambda a: a.astype(np.int64),
     "to_bits": lambda a: a.view(np.int64),
     "from_bits": lambda a: a.view(np.float64),
-    "copy": lambda a: a,
 }
 """The meaning of every scalar operation, on arrays."""
 

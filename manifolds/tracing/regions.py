@@ -78,8 +78,6 @@ def new_index() -> Node:
 def summation(count: Node, index: Node, terms: Sequence[Node]) -> list[Node]:
     """The sums of `terms` over index = 0 … count-1."""
     totals = [graph.variable(Kind.REAL) for _ in terms]
-    # Through a copy, since fusing a term's last product would leave the term itself unused.
-    terms = [graph.node("copy", Kind.REAL, term) for term in terms]
     updates = [total + term for total, term in zip(totals, terms, strict=True)]
     zeros = [graph.constant(0.0)] * len(terms)
     return _close(count, index, zeros, totals, updates, terms=tuple(terms))

@@ -40,6 +40,9 @@ class Walker:
     def on_result(self, node: Node, parent: Sequence[Any]) -> Any:
         return parent[node.attr]
 
+    def on_copy(self, node: Node, value: Any) -> Any:
+        return value
+
     def on_variable(self, node: Node) -> Any:
         raise TraceError("a traced value escaped from the function or loop that made it")
 
@@ -49,9 +52,6 @@ class Rebuilder(Walker):
 
     def primitive(self, node: Node, *args: Node) -> Node:
         return graph.node(node.op, node.kind, *args, attr=node.attr)
-
-    def on_copy(self, node: Node, value: Node) -> Node:
-        return value
 
     def on_data(self, node: Node) -> Node:
         return products.data_node(node.attr.values)

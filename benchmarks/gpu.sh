@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# All that needs a card: the gpu tests, then the timings. Run it where CuPy is installed.
+set -u
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+status=0
+
+nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader || exit
+"$python" -m pytest -m gpu -q -rs || status=1
+for options in "--shape 32x32x32x32 --floors" "--shape 16x16x16x16" "--shape 8x8x8x8" \
+    "--shape 8x8x8x8 --chains 64" "--shape 15x17x19x21" "--shape 24x24x24x24 --group SU2" \
+    "--shape 16x16x16x16 --group SU4" "--shape 64x64 --group U1 --chains 256"; do
+    # shellcheck disable=SC2086
+    "$python" benchmarks/trajectory.py --device cuda --seconds 2 $options || status=1
+done
+exit $status

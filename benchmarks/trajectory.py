@@ -1,0 +1,87 @@
+"""Time whole Wilson trajectories, beside this machine's floors and, if given, a peer.
+
+A trajectory is 20 leapfrog steps with the refresh, both energies, the accept test and the
+reunitarisation. Times are in ns, for each link and each of its 21 forces.
+
+    python benchmarks/trajectory.py --shape 8x8x8x8 --threads 1 --peer-seconds 0.087
+"""
+
+import argparse
+import math
+import time
+
+import numpy as np
+
+import gaugehmc as gh
+from gaugehmc.cli.runfile import parse_group
+from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
+from manifolds.tracing import repeat
+
+METHOD = gh.HMC(integrator="leapfrog", steps=20, length=1.0)
+# Multiply-adds that one SU(3) link needs for one force and one drift, as the kernels count them.
+SU3_OPERATIONS = 1050
+
+
+def best_seconds(grid, sweep, **fields):
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        sweep(**fields)
+        grid.device.flush()
+        grid.device.to_host(fields["y"].array[:1, 0, 0])
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def floors(device):
+    """Bytes read and written a second by an update in place, and multiply-adds a second."""
+    grid, numbers, turns = Grid(device, 2**22), 12, 50
+    y, here = grid.field(Codec(numbers)), [Row([At("y")], [At("y")])]
+    streaming = best_seconds(grid, grid.sweep(Stencil(lambda x: x + 1, here)), y=y)
+
+    def arithmetic(x):
+        return repeat(turns, lambda _, z: (z * 0.5 + 0.25) * 0.5 + 0.25, x)
+
+    computing = best_seconds(grid, grid.sweep(Stencil(arithmetic, here)), y=y)
+    return 16 * numbers * 2**22 / streaming, 2 * turns * numbers * 2**22 / computing
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--shape", default="8x8x8x8")
+    parser.add_argument("--group", default="SU(3)")
+    parser.add_argument("--chains", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--seconds", type=float, default=3.0, help="about how long to measure")
+    parser.add_argument("--peer-seconds", type=float, help="a peer's time for the same trajectory")
+    parser.add_argument("--floors", action="store_true", help="measure bandwidth and arithmetic")
+    options = parser.parse_args()
+
+    shape, group = [int(n) for n in options.shape.split("x")], parse_group(options.group)
+    theory = gh.GaugeTheory(shape, group, gh.Wilson(6.0 * group.n**2 / 9))
+    device = open_device(options.device, options.threads)
+    common = {"chains": options.chains, "seed": 1, "method": METHOD, "device": device}
+    trial = gh.sample(theory, draws=2, warmup=2, **common)
+    draws = max(round(options.seconds / trial.seconds[-1]), 3)
+    seconds = gh.sample(theory, draws=draws, warmup=2, init=trial.final, **common).seconds
+
+    unit = 1e9 / (21 * options.chains * len(shape) * math.prod(shape))
+    line = f"{group} {options.shape}, chains {options.chains}, {options.device}"
+    line += f", threads {options.threads}" if options.threads else ""
+    line += f": best {seconds.min() * unit:.3g} ns, median {np.median(seconds) * unit:.3g} ns"
+    if options.peer_seconds:
+        ratio = options.peer_seconds / seconds.min()
+        line += f"; peer {options.peer_seconds * unit:.3g} ns, {ratio:.2f} times ours"
+    print(line)
+    if options.floors:
+        bandwidth, rate = floors(device)
+        link_bytes = 16 * (2 * group.n**2 + group.dimension)
+        print(f"  memory floor {link_bytes / bandwidth * 1e9:.3g} ns ({bandwidth / 1e9:.3g} GB/s)")
+        if group.n == 3 and len(shape) == 4:
+            floor = SU3_OPERATIONS / rate * 1e9
+            print(f"  arithmetic floor {floor:.3g} ns ({2 * rate / 1e9:.3g} Gflop/s)")
+
+
+if __name__ == "__main__":
+    main()

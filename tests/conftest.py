@@ -1,0 +1,61 @@
+import importlib.util
+import os
+import shutil
+import sys
+
+import fake_cupy
+import numpy as np
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    """One cache for all the workers of a test run, and not the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GAUGEHMC_CACHE_DIR", str(shared / "kernels"))
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2024)
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch, tmp_path_factory):
+    """Makes `device="cuda"` build its kernels for the host."""
+    if shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler")
+    module = fake_cupy.build_module(tmp_path_factory.mktemp("cuda"))
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    return module
+
+
+def has_gpu():
+    if importlib.util.find_spec("cupy") is None:
+        return False
+    import cupy
+
+    try:
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except RuntimeError:
+        return False
+
+
+@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
+def cuda(request):
+    """The same test runs on the emulation, and on a card where there is one."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated_gpu")
+    return "cuda"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU and CuPy")

@@ -1,0 +1,134 @@
+"""Checks of the CUDA path alone. Its results are compared with the CPU's beside each feature."""
+
+import ctypes
+import importlib.metadata
+import re
+import sys
+
+import fake_cupy
+import numpy as np
+import programs
+import pytest
+from helpers import LatticeProbe, assert_agrees, map_kernel
+
+import gaugehmc as gh
+from gaugehmc.jit.cuda import COMPILER_OPTIONS
+from gaugehmc.sampler.hmc import State
+from manifolds import SU, U1, Euclidean
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    """source ↦ the assembler's report for an H100."""
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs NVRTC")
+    for pattern in (r"libnvrtc-builtins\.so[.\d]+", r"libnvrtc\.so\.12"):
+        (path,) = (file.locate() for file in files if re.fullmatch(pattern, file.name))
+        library = ctypes.CDLL(str(path))
+
+    def report(source):
+        program, size = ctypes.c_void_p(), ctypes.c_size_t()
+        library.nvrtcCreateProgram(
+            ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None
+        )
+        options = [o.encode() for o in (*COMPILER_OPTIONS, "-arch=sm_90", "--ptxas-options=-v")]
+        status = library.nvrtcCompileProgram(
+            program, len(options), (ctypes.c_char_p * len(options))(*options)
+        )
+        library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+        log = ctypes.create_string_buffer(size.value)
+        library.nvrtcGetProgramLog(program, log)
+        library.nvrtcDestroyProgram(ctypes.byref(program))
+        assert status == 0, log.value.decode()
+        return log.value.decode()
+
+    return report
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    """The CUDA C of every kernel that is asked for. Launches do nothing."""
+    found = {}
+    module = fake_cupy.build_module(None)
+    module.RawKernel = lambda code, name, options: (
+        found.setdefault(code, name) and (lambda *_: None)
+    )
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    return found
+
+
+def ask_for_every_kernel(theory):
+    field = np.zeros(theory.shape + theory.content.site_shape)
+    for start in ("cold", "hot", field):
+        probe = LatticeProbe(theory, start, "force-gradient", "cuda")
+    probe.delta_h(0.1, 1)
+    state = State(probe.q, probe.potential)
+    probe.system.select(np.array([True, False]), state, state)
+
+
+def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
+    ask_for_every_kernel(gh.GaugeTheory((4, 4, 4, 4), SU(3), gh.Wilson(6.0)))
+    headline = {"fieldstrength", "wilsonkick", "drift", "refresh", "wilsonaction", "select"}
+    assert {f"sweep_{name}" for name in headline} <= set(sources.values())
+    for source, name in sources.items():
+        spills = re.findall(r"(\d+) bytes spill", nvrtc(source))
+        assert set(spills) == {"0"}, name
+
+
+@pytest.mark.parametrize(
+    "theory",
+    [gh.GaugeTheory((4, 4), group, gh.Wilson(1.0)) for group in (U1(), SU(2), SU(4), SU(5))]
+    + [gh.Phi4((4, 4, 4), 1.0, 1.0)],
+    ids=repr,
+)
+def test_other_lattice_kernels_compile_for_sm_90(theory, nvrtc, sources):
+    ask_for_every_kernel(theory)
+    assert len(sources) > 10
+    assert all("sm_90" in nvrtc(source) for source in sources)
+
+
+def test_whole_transitions_and_every_graph_feature_compile_for_sm_90(nvrtc, sources):
+    for manifold in (SU(3), Euclidean(25, np.eye(25) + 0.1)):
+        target = gh.Target(manifold, lambda q: np.sum(q.real**4))
+        gh.sample(target, draws=1, warmup=0, device="cuda")
+    for traced, _ in programs.PROGRAMS.values():
+        map_kernel("cuda", lambda x, traced=traced: traced(x)[None], np.zeros((1, 4)), 1)
+    assert len(sources) == 4 + len(programs.PROGRAMS)
+    assert all("sm_90" in nvrtc(source) for source in sources)
+
+
+def test_a_trajectory_brings_back_one_small_transfer(emulated_gpu, monkeypatch):
+    theory, method = gh.GaugeTheory((8, 8), U1(), gh.Wilson(2.0)), gh.HMC(steps=1, length=1)
+    transfers = {}
+    for draws in (1, 11):
+        monkeypatch.setattr(fake_cupy.DeviceArray, "transfers", transfers.setdefault(draws, []))
+        gh.sample(theory, draws=draws, warmup=0, seed=1, method=method, device="cuda")
+    assert len(transfers[11]) - len(transfers[1]) == 10
+    assert sum(transfers[11]) - sum(transfers[1]) <= 10 * 128
+
+
+def test_a_lattice_too_large_for_the_card_is_refused(cuda):
+    with pytest.raises(gh.InputError, match="GB of GPU memory"):
+        gh.sample(gh.GaugeTheory((160,) * 4, SU(3), gh.Wilson(6.0)), draws=1, device=cuda)
+
+
+def test_without_cupy_the_error_names_the_extras(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(gh.InputError, match="cuda12"):
+        gh.sample(gh.Phi4((4,), 1, 1), draws=1, device="cuda")
+
+
+@pytest.mark.gpu
+def test_su3_plaquette_on_a_card():
+    theory = gh.GaugeTheory((16,) * 4, SU(3), gh.Wilson(6.0))
+    run = gh.sample(theory, draws=1500, seed=1, device="cuda")
+    assert_agrees(run.estimate("plaquette"), 0.593678, 6e-5, exact_error=24e-6)
+
+
+@pytest.mark.gpu
+def test_a_chain_on_a_card_repeats_bit_for_bit():
+    theory = gh.GaugeTheory((6, 8, 5, 8), SU(3), gh.Wilson(5.7))
+    first, second = (gh.sample(theory, draws=20, chains=3, seed=1, device="cuda") for _ in range(2))
+    np.testing.assert_array_equal(first.final, second.final)

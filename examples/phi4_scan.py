@@ -1,4 +1,4 @@
-"""Magnetisation of the two-dimensional φ⁴ field across its transition. Only the first run compiles."""
+"""The two-dimensional φ⁴ field across its transition. Only the first run compiles."""
 
 import numpy as np
 

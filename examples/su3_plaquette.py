@@ -1,4 +1,4 @@
-"""SU(3) on 6⁴ at β = 5.7, with the Polyakov loop as an observable of one's own."""
+"""SU(3) on 6⁴ at β = 6.0, with the Polyakov loop as an observable of one's own."""
 
 import functools
 
@@ -14,5 +14,5 @@ def polyakov_modulus(links):
     return abs(np.trace(lines, axis1=-2, axis2=-1).mean()) / 3
 
 
-theory = gh.GaugeTheory((6, 6, 6, 6), SU(3), gh.Wilson(beta=5.7))
+theory = gh.GaugeTheory((6, 6, 6, 6), SU(3), gh.Wilson(beta=6.0))
 print(gh.sample(theory, draws=1000, seed=1, observables={"polyakov": polyakov_modulus}))

@@ -26,6 +26,7 @@ from manifolds.tracing.graph import Kind
 # Work is counted in vector operations, of which a core does a few in a nanosecond.
 _WORK_TO_WAKE_A_THREAD = 200_000
 _WORK_TO_SHARE_A_LAUNCH = 5_000
+_WORK_PER_PIECE = 2_000_000  # helping with less would cost more in cache misses than it saves
 _MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
 _MAX_QUEUED_LAUNCHES = 1024
 
@@ -75,18 +76,15 @@ class Cpu(HostMemory):
 
         words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
         words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
-        pack = functools.partial(
-            struct.Struct(words).pack,
-            function.address,
-            layout.blocks,
-            len(words),
-            table.ctypes.data,
-        )
+        pack = struct.Struct(words).pack
         entries, irregular = neighbours
         geometry = (entries.ctypes.data, entries.shape[1], irregular.ctypes.data)
         data_addresses = [array.ctypes.data for array in data]
         takes_arrays = Kind.DATA in kernel.parameters
-        work_per_row = layout.blocks * (kernel.body.size + len(kernel.body.inputs))
+        block_work = kernel.body.size + len(kernel.body.inputs)
+        piece = max(_WORK_PER_PIECE // (block_work * len(table)), 1)
+        head = (function.address, layout.blocks, len(words), piece, table.ctypes.data)
+        blocks = layout.blocks
 
         def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
             if takes_arrays:
@@ -94,10 +92,11 @@ class Cpu(HostMemory):
                 self._owners.append(copies)
                 parameters = [x.ctypes.data if np.ndim(x) else x for x in copies]
             handles = [word for field in given for word in field.handle]
-            self._queue.append(pack(rows, *geometry, *handles, *parameters, *data_addresses))
+            self._queue.append(pack(*head, rows, *geometry, *handles, *parameters, *data_addresses))
             self._owners.append((owned, given))
-            self._work += rows * work_per_row
-            self._most_blocks = max(self._most_blocks, layout.blocks)
+            self._work += rows * blocks * block_work
+            if blocks > self._most_blocks:
+                self._most_blocks = blocks
             if self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES:
                 self.flush()
 

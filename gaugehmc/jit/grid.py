@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,17 +30,18 @@ class Sweep:
 
     def __init__(self, grid: Grid, stencil: Stencil) -> None:
         self._device, self._layout, self._stencil = grid.device, grid.layout, stencil
-        self._names = stencil.field_names
+        self._names, self._rows = stencil.field_names, len(stencil.rows)
         self._launch: Launch | None = None
 
     def __call__(self, *parameters: Any, **fields: Field) -> None:
-        self.first_rows(len(self._stencil.rows), *parameters, **fields)
+        self.launch(parameters, fields, self._rows)
 
-    def first_rows(self, count: int, *parameters: Any, **fields: Field) -> None:
+    def launch(self, parameters: Sequence[Any], fields: Mapping[str, Field], rows: int) -> None:
+        """Run the first `rows` rows only."""
         if self._launch is None:
             self._launch = self._device.compile(self._stencil, self._layout, fields, parameters)
-        given = [fields[name] for name in self._names]
-        self._launch(given, parameters, min(count, len(self._stencil.rows)))
+        assert rows <= self._rows
+        self._launch([fields[name] for name in self._names], parameters, rows)
 
 
 class Grid:
@@ -114,7 +115,7 @@ class Grid:
         return values.reshape(layout.chains, *layout.shape, *values.shape[1:])
 
     def sum_by_chain(self, field: Field) -> Array:
-        """A field summed over sites, as a device array (chain, element, number).
+        """A field summed over sites, as a device array (chain, number).
 
         The padding must hold zeros.
         """
@@ -128,6 +129,4 @@ class Grid:
         totals = partial.reshape(chain_blocks, -1, numbers, chain_lanes, site_lanes).sum(
             axis=(1, 4)
         )
-        return totals.transpose(2, 0, 1).reshape(-1, field.elements, field.codec.size)[
-            : layout.chains
-        ]
+        return totals.transpose(2, 0, 1).reshape(-1, numbers)[: layout.chains]

@@ -88,14 +88,17 @@ class _KernelEmitter(Emitter):
     def _word(self, table: str, index: int, kind: Kind = Kind.INT) -> str:
         return self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
 
-    def _prefetch_next_block(self, address: str, operand: Operand) -> None:
-        """The next block usually wants the same operand one block on."""
+    def _prefetch_next_block(self, address: str, operand: Operand, writing: bool) -> None:
+        """The next block usually wants the same operand one block on.
+
+        A line that will be written is asked for as such, since another core may hold a copy.
+        """
         if operand.size in _PREFETCHED_SIZES:
             ahead = self.element(address, self.fields[operand.field][1])
-            for_reading, into_l1, as_data = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            intent, into_l1, as_data = ("i32", str(int(writing))), ("i32", "3"), ("i32", "1")
             for offset in range(0, operand.size * self.alignment, _CACHE_LINE):
                 line = ("ptr", self.element(ahead, offset, "i8"))
-                call = self.call("void", "llvm.prefetch.p0", line, for_reading, into_l1, as_data)
+                call = self.call("void", "llvm.prefetch.p0", line, intent, into_l1, as_data)
                 self.lines.append(call)
 
     def _locate(self, block: str, row: str, place: int, operand: Operand) -> str:
@@ -108,7 +111,7 @@ class _KernelEmitter(Emitter):
         entry = _load_index(self, entries, self._word(row, 2 * place + 1))
         neighbour = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
         in_place = self.element(field, self.emit(f"mul i64 {neighbour}, {stride}"))
-        self._prefetch_next_block(in_place, operand)
+        self._prefetch_next_block(in_place, operand, writing=False)
         pattern = self.emit(f"and i64 {entry}, {self.lanes - 1 - 2**63}")
         before, reorder, after = self.block, self.label(), self.label()
         is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
@@ -138,7 +141,7 @@ class _KernelEmitter(Emitter):
         for place, operand in enumerate(kernel.writes, len(kernel.reads)):
             values = list(itertools.islice(results, operand.size))
             address = self._locate(block, row, place, operand)
-            self._prefetch_next_block(address, operand)
+            self._prefetch_next_block(address, operand, writing=True)
             self.store_all(address, values, [operand.kind] * operand.size)
 
     def define(self) -> None:

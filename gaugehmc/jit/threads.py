@@ -17,8 +17,9 @@ import numpy as np
 
 from gaugehmc.jit.native import NativeFunction
 
-HEADER_WORDS = 3
-"""A launch is its kernel's address, its blocks and its own length in words, then its arguments."""
+HEADER_WORDS = 4
+"""Before its arguments, a launch has its kernel's address, its blocks, its own length in words,
+and the blocks that a thread claims at a time."""
 
 # Each launch has a count of finished blocks, then of claimed blocks in each share, 128 bytes apart
 # so that no two share a cache line.
@@ -28,7 +29,6 @@ _WORKER = """
 define void @work(ptr %queue, i64 %launches, ptr %counters, i64 %me, i64 %team, ptr %yield) {
 entry:
   %counters.each = add i64 %team, 1
-  %pieces = mul i64 %team, 16
   br label %launch
 launch:
   %number = phi i64 [0, %entry], [%number.next, %finished]
@@ -38,11 +38,11 @@ launch:
   %blocks = load i64, ptr %blocks.at
   %length.at = getelementptr i64, ptr %header, i64 2
   %length = load i64, ptr %length.at
-  %arguments = getelementptr i64, ptr %header, i64 3
+  %piece.at = getelementptr i64, ptr %header, i64 3
+  %piece = load i64, ptr %piece.at
+  %arguments = getelementptr i64, ptr %header, i64 4
   %done.index = mul i64 %number, %counters.each
   %done = getelementptr [16 x i64], ptr %counters, i64 %done.index
-  %piece.floor = udiv i64 %blocks, %pieces
-  %piece = add i64 %piece.floor, 1
   br label %share
 share:
   %visited = phi i64 [0, %launch], [%visited.next, %look]

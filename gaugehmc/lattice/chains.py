@@ -43,7 +43,7 @@ class LatticeChains:
         else:
             self._load(q, init)
         self.state = State(q, self.system.potential(q))
-        fetch(request.device, self.state.potential)
+        fetch(self._grid, self.state.potential)
         if not all(np.isfinite(totals.limbs).all() for totals in self.state.potential):
             raise InputError("the action is not finite at the start")
         self._luck: tuple[int, Luck] | None = None
@@ -72,7 +72,7 @@ class LatticeChains:
 
         uses = [[At("q", element)] for element in range(content.elements)]
         count = Summation(self._grid, Density(strays, uses))(q=q)
-        fetch(self._grid.device, [count])
+        fetch(self._grid, [count])
         if count.values.any():
             raise model.off_manifold_error(manifold)
         self.system.each_element(settle, ["q"], "q")(q=q)

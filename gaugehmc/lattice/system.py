@@ -42,16 +42,21 @@ class Momenta:
         return Momenta(self.field, -self.sign)
 
 
+def _workspace(terms: Sequence[Term]) -> dict[str, tuple[Codec, int]]:
+    """Forces run one at a time, so they share fields of the same name."""
+    return {name: kind for term in terms for name, kind in term.force.workspace.items()}
+
+
 def numbers_per_site(content: Content, terms: Sequence[Term], displaces: bool) -> int:
     """What a `LatticeSystem` and the state of its chains will allocate."""
     points, momenta = (
         content.elements * c.size for c in (content.point_codec, content.momentum_codec)
     )
-    workspace = {
-        name: c.size * n for term in terms for name, (c, n) in term.force.workspace.items()
-    }
-    sums = summation_numbers(1) + sum(summation_numbers(1 + len(t.density.means)) for t in terms)
-    return points + (points + momenta) * (1 + displaces) + sum(workspace.values()) + sums
+    workspace = sum(codec.size * elements for codec, elements in _workspace(terms).values())
+    sums = 2 * summation_numbers(1) + sum(
+        summation_numbers(1 + len(t.density.means)) for t in terms
+    )
+    return points + (points + momenta) * (1 + displaces) + workspace + sums
 
 
 class LatticeSystem(System):
@@ -95,6 +100,7 @@ class LatticeSystem(System):
         )
         self._actions = [Summation(grid, term.density) for term in terms]
         self._forces = [[grid.sweep(stencil) for stencil in term.force.stencils] for term in terms]
+        self._workspace = {name: grid.field(*kind) for name, kind in _workspace(terms).items()}
 
     def each_element(
         self, formula: Callable[..., Array], reads: Sequence[str], write: str
@@ -106,9 +112,9 @@ class LatticeSystem(System):
         ]
         return self.grid.sweep(Stencil(formula, rows))
 
-    def _field(self, name: str, codec: Codec, elements: int = 0) -> Field:
+    def _field(self, name: str, codec: Codec) -> Field:
         if name not in self._fields:
-            self._fields[name] = self.grid.field(codec, elements or self.content.elements)
+            self._fields[name] = self.grid.field(codec, self.content.elements)
         return self._fields[name]
 
     def release_proposal(self) -> None:
@@ -122,10 +128,8 @@ class LatticeSystem(System):
 
     def kick(self, q: Field, p: Momenta, terms: Sequence[int], dt: float) -> Momenta:
         for i in terms:
-            term = self.terms[i]
-            work = {name: self._field(name, *kind) for name, kind in term.force.workspace.items()}
             for sweep in self._forces[i]:
-                sweep(p.sign * dt, *term.couplings, q=q, p=p.field, **work)
+                sweep(p.sign * dt, *self.terms[i].couplings, q=q, p=p.field, **self._workspace)
         return p
 
     def drift(self, q: Field, p: Momenta, dt: float, into: str = "proposal") -> Drift:
@@ -151,7 +155,7 @@ class LatticeSystem(System):
 
     def energy_change(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> Array:
         old, new = before[0] + before[1], after[0] + after[1]
-        fetch(self.grid.device, old + new)
+        fetch(self.grid, old + new)
         return Totals.change_of_action(old, new)
 
     def select(self, accepted: Array, new: State, old: State) -> State:

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.jit import At, Device, Field, Grid, Row, Stencil, plain_codec, sums
+from gaugehmc.jit import At, Field, Grid, Row, Stencil, plain_codec, sums
 from gaugehmc.lattice.terms import Density
 from manifolds.tracing import Array, Spec, choose
 
 
 @dataclass
 class Totals:
-    """The limbs (chain, quantity, limb) of a density's sums. The first quantity is the action."""
+    """A density's sums. They can be read once they have been fetched."""
 
-    limbs: Array
-    on_host: bool = True
+    limbs: Array = None
+    """With the axes (chain, quantity, limb). The first quantity is the action."""
+    _by_site: Field | None = None
 
     @property
     def values(self) -> Array:
@@ -30,13 +31,16 @@ class Totals:
         return sums.value(sum(new.limbs[:, 0] - old.limbs[:, 0] for new, old in pairs))
 
 
-def fetch(device: Device, totals: Sequence[Totals]) -> None:
-    """Bring totals from the device, in one transfer."""
-    pending = [total for total in totals if not total.on_host]
-    joined = device.to_host(np.concatenate([total.limbs for total in pending], axis=1))
-    for total in pending:
-        quantities = total.limbs.shape[1]
-        total.limbs, total.on_host, joined = joined[:, :quantities], True, joined[:, quantities:]
+def fetch(grid: Grid, totals: Sequence[Totals]) -> None:
+    """Wait for the device, add up the sites there, and bring the sums back in one transfer."""
+    pending = [(total, total._by_site) for total in totals if total._by_site is not None]
+    parts = [grid.sum_by_chain(field) for _, field in pending]
+    joined = grid.device.to_host(np.concatenate(parts, axis=1)).reshape(
+        grid.layout.chains, -1, sums.LIMBS
+    )
+    for total, field in pending:
+        quantities = field.codec.size // sums.LIMBS
+        total.limbs, total._by_site, joined = joined[:, :quantities], None, joined[:, quantities:]
 
 
 def summation_numbers(quantities: int) -> int:
@@ -44,12 +48,12 @@ def summation_numbers(quantities: int) -> int:
 
 
 class Summation:
-    """`summation(*couplings, **fields)` gives the totals, still on the device."""
+    """`summation(*couplings, **fields)` starts the sums, and does not wait for them."""
 
     def __init__(self, grid: Grid, density: Density) -> None:
         self._grid = grid
-        self._shape = (1 + len(density.means), sums.LIMBS)
-        self._limbs = grid.field(plain_codec(Spec(self._shape)))
+        self._codec = plain_codec(Spec((1 + len(density.means), sums.LIMBS)))
+        self._fields: list[tuple[Field, Totals]] = []
         reads = len(density.uses[0])
 
         def accumulate(so_far: Array, position: Array, *args: Array) -> Array:
@@ -66,5 +70,10 @@ class Summation:
         self._sweep = grid.sweep(Stencil(accumulate, rows))
 
     def __call__(self, *couplings: Any, **fields: Field) -> Totals:
-        self._sweep(*couplings, limbs=self._limbs, positions=self._grid.positions, **fields)
-        return Totals(self._grid.sum_by_chain(self._limbs).reshape(-1, *self._shape), on_host=False)
+        # Sums that are still waiting to be fetched keep their field.
+        free = [i for i, (_, user) in enumerate(self._fields) if user._by_site is None]
+        limbs = self._fields.pop(free[0])[0] if free else self._grid.field(self._codec)
+        self._sweep(*couplings, limbs=limbs, positions=self._grid.positions, **fields)
+        totals = Totals(_by_site=limbs)
+        self._fields.append((limbs, totals))
+        return totals

@@ -28,26 +28,28 @@ def _then(before: Drift, move: Drift) -> Drift:
     return Drift(move.q, move.p, failure, before.log_jacobian + move.log_jacobian)
 
 
-def _kick(system: Dynamics, state: Drift, kicks: Sequence[Kick], dt: Array, times: Array) -> Drift:
-    for kick in kicks:
-        at = system.displace(state.q, kick.terms, kick.shift * dt * dt) if kick.shift else state
-        p = system.kick(at.q, state.p, kick.terms, times * kick.weight * dt)
-        state = _then(state, Drift(state.q, p, at.failure))
-    return state
+def _kick(system: Dynamics, state: Drift, kicks: Sequence[Kick], times: Array = 1) -> Drift:
+    q, p, failure, log_jacobian = state
+    for terms, weight, shift in kicks:
+        at = q
+        if shift is not None:
+            at, _, failure, _ = _then(Drift(q, p, failure), system.displace(q, terms, shift))
+        p = system.kick(at, p, terms, times * weight)
+    return Drift(q, p, failure, log_jacobian)
 
 
 def integrate(
     system: Dynamics, schedule: Schedule, q: Any, p: Any, dt: Array, steps: Array
 ) -> Drift:
     """Take `steps` steps of size dt."""
+    stages = schedule.scaled(dt)
 
     def step(i: Array, state: Drift) -> Drift:
         # The kicks that close one step and those that open the next are made together.
         times = 1 + (i > 0)
-        for stage in schedule.stages:
-            state = _kick(system, state, stage.kicks, dt, times)
-            state = _then(state, system.drift(state.q, state.p, stage.drift * dt))
-            times = 1
+        for kicks, drift in stages:
+            state, times = _kick(system, state, kicks, times), 1
+            state = _then(state, system.drift(state.q, state.p, drift))
         return state
 
-    return _kick(system, repeat(steps, step, Drift(q, p)), schedule.stages[0].kicks, dt, 1)
+    return _kick(system, repeat(steps, step, Drift(q, p)), stages[0].kicks)

@@ -150,7 +150,7 @@ class PointChains:
         )
 
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
-        self._advance.first_rows(count, self._request.seed, first, *setting, **self._fields)
+        self._advance.launch((self._request.seed, first, *setting), self._fields, count)
         potential, *outcome = self._grid.download(self._fields["records"], count).T
         draws = self._grid.download(self._fields["draws"], count).swapaxes(0, 1)
         return Batch(Outcome(*outcome), potential, {"potential": potential}, draws)

@@ -121,11 +121,16 @@ def nested(outer: Any, inner: Any, steps: int = 1) -> Scheme:
 
 
 class Kick(NamedTuple):
-    """p ← p + weight·dt·F, with the force of these terms of the potential."""
+    """p ← p + weight·F, with the force of these terms of the potential."""
 
     terms: tuple[int, ...]
     weight: Any
-    shift: Any = 0
+    shift: Any
+    """None, or how far along the force to go before taking it."""
+
+    def scaled(self, dt: Any) -> Kick:
+        shift = None if self.shift is None else self.shift * dt * dt
+        return Kick(self.terms, self.weight * dt, shift)
 
 
 class Stage(NamedTuple):
@@ -137,9 +142,15 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """One step without its closing kicks, which are those of the first stage again."""
+    """A step of size 1 without its closing kicks, which are those of the first stage again."""
 
     stages: tuple[Stage, ...]
+
+    def scaled(self, dt: Any) -> list[Stage]:
+        return [
+            Stage(tuple(kick.scaled(dt) for kick in kicks), drift * dt)
+            for kicks, drift in self.stages
+        ]
 
     def force_evaluations(self, steps: int) -> int:
         def count(stage: Stage) -> int:
@@ -160,7 +171,7 @@ def _moves(scheme: Scheme, terms: tuple[int, ...], size: Any) -> Iterator[Any]:
             continue
         if i % 2 == 0:
             shift = scheme.shifts[i // 2] if scheme.shifts else 0
-            yield Kick(own, weight * size, shift * size**2)
+            yield Kick(own, weight, shift or None).scaled(size)
         elif scheme.inner is None:
             yield weight * size
         else:

@@ -1,6 +1,4 @@
-"""SU(3) on 6⁴ at β = 6.0, with the Polyakov loop as an observable of one's own."""
-
-import functools
+"""SU(3) on 6⁴ at β = 6.0, with a 1×2 Wilson loop as an observable of one's own."""
 
 import numpy as np
 
@@ -8,11 +6,12 @@ import gaugehmc as gh
 from manifolds import SU
 
 
-def polyakov_modulus(links):
-    time_links = np.moveaxis(links[:, :, :, :, 3], 3, 0)
-    lines = functools.reduce(np.matmul, time_links)
-    return abs(np.trace(lines, axis1=-2, axis2=-1).mean()) / 3
+def rectangle_xt(links):
+    x, t = links[..., 0, :, :], links[..., 3, :, :]
+    two_t = t @ np.roll(t, -1, axis=3)
+    one_way, other_way = x @ np.roll(two_t, -1, axis=0), two_t @ np.roll(x, -2, axis=3)
+    return np.vdot(other_way, one_way).real / (3 * x[..., 0, 0].size)
 
 
 theory = gh.GaugeTheory((6, 6, 6, 6), SU(3), gh.Wilson(beta=6.0))
-print(gh.sample(theory, draws=1000, seed=1, observables={"polyakov": polyakov_modulus}))
+print(gh.sample(theory, draws=1000, seed=1, observables={"rectangle_xt": rectangle_xt}))

@@ -1,9 +1,12 @@
 """Hamiltonian Monte Carlo on Lie groups and lattice gauge fields."""
 
 from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.checks.report import Report
+from gaugehmc.checks.verification import verify
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge import GaugeTheory
 from gaugehmc.lattice.scalar import Phi4
+from gaugehmc.lattice.site_field import FieldTheory
 from gaugehmc.lattice.wilson import Wilson
 from gaugehmc.run import Run
 from gaugehmc.sampler.hmc import HMC
@@ -16,9 +19,11 @@ from manifolds.tracing import TraceError
 __all__ = [
     "HMC",
     "Estimate",
+    "FieldTheory",
     "GaugeTheory",
     "InputError",
     "Phi4",
+    "Report",
     "Run",
     "Scheme",
     "Target",
@@ -28,4 +33,5 @@ __all__ = [
     "load",
     "nested",
     "sample",
+    "verify",
 ]

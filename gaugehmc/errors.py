@@ -28,7 +28,7 @@ def finite_number(name: str, value: Any) -> float:
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
 
 

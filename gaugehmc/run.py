@@ -13,6 +13,7 @@ import numpy as np
 from gaugehmc.analysis.estimates import Estimate, estimate
 from gaugehmc.errors import InputError, suggestion
 from gaugehmc.sampler.hmc import HMC
+from manifolds.protocol import Failure
 from manifolds.tracing import Array
 
 _MIN_ESS = 50
@@ -31,7 +32,7 @@ class Run:
     observables: dict[str, Array]
     stats: dict[str, Array]
     draws: Array | None
-    """Of shape (chains, draws, *point). A lattice run keeps none."""
+    """Of shape (chains, draws, *point). A product has records of its parts, and a lattice none."""
     final: Array | None
     """The last state of each chain, which `init` accepts."""
     seconds: Array
@@ -66,6 +67,7 @@ class Run:
             "acceptance": average(self.stats["accepted"]),
             "divergent": int(self.stats["divergent"].sum()),
             "non_finite": int(self.stats["non_finite"].sum()),
+            "failures": self._failures(),
             "seconds_per_trajectory": average(self.seconds, np.median),
             "forces_per_trajectory": average(self.stats["force_evaluations"]),
             "exp_minus_delta_h": _plain(self._exp_minus_delta_h()),
@@ -75,13 +77,20 @@ class Run:
 
     def _exp_minus_delta_h(self) -> Estimate:
         with np.errstate(over="ignore"):
-            return estimate(np.exp(-self.stats["delta_h"]))
+            ratio = np.exp(self.stats["log_jacobian"] - self.stats["delta_h"])
+        # The identity holds among the proposals that were completed, so the others count as 1.
+        return estimate(np.where(np.isfinite(self.stats["delta_h"]), ratio, 1.0))
+
+    def _failures(self) -> dict[str, int]:
+        return {kind.name.lower(): int(np.sum(self.stats["failure"] == kind)) for kind in Failure}
 
     def _warnings(self, estimates: dict[str, Estimate]) -> list[str]:
         accepted, divergent = self.stats["accepted"], self.stats["divergent"]
         if not accepted.size:
             return ["no draws have been kept yet"]
-        found = []
+        found = [
+            "allow_bias is on, so these may not be draws of the target"
+        ] * self.method.allow_bias
         if (lowest := accepted.mean(axis=1).min()) < _LOW_ACCEPTANCE:
             found.append(
                 f"a chain accepted only {lowest:.0%} of its proposals: "
@@ -108,7 +117,7 @@ class Run:
             "trajectories": f"{summary['trajectories']}, after {self.warmup} of warm-up",
         }
         if summary["trajectories"]:
-            name = method.integrator if isinstance(method.integrator, str) else "own scheme"
+            name = method.scheme_name
             jitter = f" ± {method.jitter:.0%}" if method.jitter else ""
             rows |= {
                 "integrator": f"{name}, {method.steps} steps, length {method.length:.4g}{jitter}",
@@ -117,6 +126,10 @@ class Run:
                 "acceptance": f"{summary['acceptance']:.3f}",
                 "exp(-ΔH)": str(self._exp_minus_delta_h()),
             }
+        if failures := [
+            f"{n} {kind.replace('_', ' ')}" for kind, n in self._failures().items() if n
+        ]:
+            rows["failed drifts"] = ", ".join(failures)
         table = list(rows.items())
         if summary["trajectories"]:
             table += [(name, str(self.estimate(name))) for name in self.observables]

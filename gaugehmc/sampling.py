@@ -7,23 +7,24 @@ import dataclasses
 import hashlib
 import os
 import secrets
+import signal
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gaugehmc.checks.verification import Gate
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device, open_device
 from gaugehmc.progress import Report, progress_report
 from gaugehmc.run import Run
 from gaugehmc.sampler.hmc import HMC, Setting
-from gaugehmc.sampler.model import Batch, Model, Observables, Request
-from gaugehmc.sampler.randomness import MAX_SEED
-from gaugehmc.sampler.schemes import as_scheme, schedule
+from gaugehmc.sampler.model import Batch, Model, Observables, Request, as_numbers, checked_arguments
 from gaugehmc.sampler.warmup import Warmup, WarmupState
 from gaugehmc.storage import directory
-from gaugehmc.storage.history import Columns, History, as_run, columns_of
+from gaugehmc.storage.history import Columns, History, as_run, columns_of, parts_of
 from manifolds.tracing import Array
 
 # A checkpoint every few seconds, but never for more than a fiftieth of the time.
@@ -48,7 +49,7 @@ def sample(
     out: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Run:
-    """Draw from a `Target`, a `GaugeTheory` or a `Phi4`.
+    """Draw from a `Target` or a lattice theory.
 
     Args:
         draws: Trajectories kept in each chain.
@@ -62,20 +63,17 @@ def sample(
         out: A run directory. A lattice run that it already holds is resumed or extended.
         progress: Left out, progress is shown if standard error is a terminal.
     """
-    if isinstance(target, type) or not isinstance(target, Model):
-        raise InputError(f"sample() needs a Target, a GaugeTheory or a Phi4, not {target!r}")
-    method = HMC() if method is None else method
-    if not isinstance(method, HMC):
-        raise InputError(f"method must be HMC(...), not {method!r}")
-    observables = {} if observables is None else observables
-    if not isinstance(observables, Mapping) or not all(
-        isinstance(name, str) and callable(function) for name, function in observables.items()
-    ):
-        raise InputError("observables must be a dict from names to functions")
+    method, observables, seed = checked_arguments(target, method, observables, seed)
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
-    seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
-    moves = schedule(as_scheme(method.integrator), target.term_count)
+    if not (out is None or isinstance(out, str | os.PathLike)):
+        raise InputError(f"out must be the path of a directory, not {out!r}")
+    if init is None and not target.manifold.is_connected:
+        raise InputError(
+            f"no trajectory leads from one piece of {target.manifold} to the other: "
+            "give init to choose one, or use SO(n)"
+        )
+    moves = method.moves(target.term_count)
     opened = open_device(device, threads)
 
     with contextlib.ExitStack() as stack:
@@ -93,21 +91,27 @@ def sample(
             "warmup": warmup,
             "chains": chains,
             "seed": seed,
-            "start": _describe_start(init) if writer else None,
+            "start": _describe_start(target, init) if writer else None,
             "observables": list(observables),
+            "parts": parts_of(target.manifold),
         }
         request = Request(opened, chains, seed, moves, observables)
+        gate = Gate(target, method, opened, seed)
         job = _Job(target, request, Warmup(target, method, moves, warmup), settings, writer)
         job.start(init, draws)
         report = stack.enter_context(progress_report(progress))
+        stack.enter_context(job.stopping_cleanly())
+        job.pass_gate(gate)
         job.warm_up(report)
+        job.pass_gate(gate)
         return job.draw(draws, report)
 
 
-def _describe_start(init: Any) -> str:
+def _describe_start(target: Model, init: Any) -> str:
     if init is None or isinstance(init, str):
         return "cold" if init is None else init.strip().lower()
-    return "sha256:" + hashlib.sha256(np.ascontiguousarray(init).data).hexdigest()
+    values = np.ascontiguousarray(as_numbers(init, target.manifold))
+    return "sha256:" + hashlib.sha256(values.data).hexdigest()
 
 
 class _Job:
@@ -123,6 +127,7 @@ class _Job:
     ) -> None:
         self._target, self._request, self._warmup = target, request, warmup
         self._settings, self._writer = settings, writer
+        self._is_interrupted = False
         self._next_checkpoint = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
     def start(self, init: Any, draws: int) -> None:
@@ -143,8 +148,36 @@ class _Job:
         else:
             self._commit(None)
 
+    def pass_gate(self, gate: Gate) -> None:
+        if gate.must_measure:
+            gate.measure(self._warmup.tuned(), self._chains.points())
+
+    @contextlib.contextmanager
+    def stopping_cleanly(self) -> Iterator[None]:
+        """On Ctrl-C, a stored run ends its trajectory and saves. A second one stops it at once."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (
+            self._writer
+            and is_main
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            yield
+            return
+
+        def note_interrupt(*_: Any) -> None:
+            self._is_interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        signal.signal(signal.SIGINT, note_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def _columns(self, batch: Batch, forces: int, seconds: float) -> Columns:
         own = self._chains.measure(batch)
+        if taken := own.keys() & batch.observables.keys():
+            raise InputError(f"the observable {min(taken)!r} is built in: give yours another name")
         return columns_of(batch, {**batch.observables, **own}, forces, seconds)
 
     def _commit(self, state: Array | None) -> None:
@@ -154,6 +187,9 @@ class _Job:
 
     def _checkpoint_if_due(self) -> None:
         began = time.monotonic()
+        if self._is_interrupted:
+            self._commit(self._chains.points())
+            raise KeyboardInterrupt
         if self._writer and began > self._next_checkpoint:
             self._commit(self._chains.points())
             pause = _RUN_TIME_PER_CHECKPOINT_TIME * (time.monotonic() - began)
@@ -171,12 +207,12 @@ class _Job:
         chains, history, accepted = self._chains, self._history, _RunningMean()
         method, warmup = self._warmup.tuned(), self._warmup.state.done
         setting = Setting(method.length, method.steps, method.jitter)
-        forces = self._request.schedule.force_evaluations(setting.steps)
         count = 1
         while history.length < draws:
             began = time.perf_counter()
             batch = chains.advance(warmup + history.length, count, setting)
             seconds = time.perf_counter() - began
+            forces = self._request.moves.force_evaluations(setting.steps)
             history.append(self._columns(batch, forces, seconds))
             report("sampling", history.length, draws, accepted.including(batch))
             self._checkpoint_if_due()

@@ -1,8 +1,27 @@
 """Spaces for Hamiltonian Monte Carlo: their measures, momenta and free motion. Needs only NumPy."""
 
+from manifolds.embedded import Sphere, Stiefel
 from manifolds.euclidean import Euclidean
-from manifolds.groups import U1, MatrixGroup
-from manifolds.protocol import Drift, Frame, Manifold
+from manifolds.groups import SO, U1, MatrixGroup, U
+from manifolds.implicit import Implicit
+from manifolds.product import Product
+from manifolds.protocol import Drift, DriftInfo, Failure, Frame, Manifold
 from manifolds.special_unitary import SU
 
-__all__ = ["SU", "U1", "Drift", "Euclidean", "Frame", "Manifold", "MatrixGroup"]
+__all__ = [
+    "SO",
+    "SU",
+    "U1",
+    "Drift",
+    "DriftInfo",
+    "Euclidean",
+    "Failure",
+    "Frame",
+    "Implicit",
+    "Manifold",
+    "MatrixGroup",
+    "Product",
+    "Sphere",
+    "Stiefel",
+    "U",
+]

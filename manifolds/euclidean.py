@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import numbers
+import math
 from typing import Any
 
 import numpy as np
 
-from manifolds.protocol import Drift, Frame, Manifold
+from manifolds.protocol import Drift, DriftInfo
+from manifolds.space import Space, size_argument
 from manifolds.tracing import Array
 
 
-class Euclidean(Manifold):
+class Euclidean(Space):
     """Rⁿ. The mass is a number, a diagonal of n numbers, or a positive definite n×n matrix."""
 
     dtype = np.float64
     measure = "lebesgue"
+    flow_info = DriftInfo("straight", math.inf, True)
+    momentum_law = "Gaussian, with kinetic energy ½ pᵀM⁻¹p"
     dimension: int
     mass: Array
     _root: Array
     _inverse: Array
 
-    def __init__(self, n: int, mass: Any = 1) -> None:
-        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 1:
-            raise ValueError(f"Euclidean(n) needs a whole number n ≥ 1, not {n!r}")
-        self.dimension = int(n)
+    def __init__(self, n: int, mass: Any = 1, drift: Any = None) -> None:
+        self.dimension = size_argument("Euclidean(n)", "n", n, 1)
         self.shape = (self.dimension,)
+        self._choose_drift(drift)
         self.mass = np.array(mass, dtype=np.float64)
         if self.mass.shape not in ((), (n,), (n, n)):
             raise ValueError(
@@ -44,8 +46,8 @@ class Euclidean(Manifold):
             self._inverse = 1 if (self.mass == 1).all() else 1 / self.mass
 
     def __repr__(self) -> str:
-        mass = "" if self.mass.ndim == 0 and self.mass == 1 else f", mass={self.mass}"
-        return f"Euclidean({self.dimension}{mass})"
+        is_unit = self.mass.ndim == 0 and self.mass == 1
+        return self._describe(self.dimension, *([] if is_unit else [describe_mass(self.mass)]))
 
     def _apply(self, operator: Array, x: Array) -> Array:
         return x @ operator.T if self.mass.ndim == 2 else operator * x
@@ -53,15 +55,25 @@ class Euclidean(Manifold):
     def momentum(self, q: Array, normals: Array) -> Array:
         return self._apply(self._root, normals)
 
+    def velocity(self, q: Array, p: Array) -> Array:
+        return self._apply(self._inverse, p)
+
+    def momentum_of(self, velocity: Array) -> Array:
+        return self._apply(self.mass, velocity)
+
     def kinetic_energy(self, q: Array, p: Array) -> Array:
-        return np.sum(p * self._apply(self._inverse, p), axis=-1) / 2
+        return np.sum(p * self.velocity(q, p), axis=-1) / 2
 
     def force(self, q: Array, gradient: Array) -> Array:
         return -gradient
 
-    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+    def flow(self, q: Array, p: Array, dt: Array) -> Drift:
         """q ← q + dt M⁻¹p: a shear, so it keeps volume."""
-        return Drift(q + dt * self._apply(self._inverse, p), p)
+        return Drift(q + dt * self.velocity(q, p), p)
+
+    @property
+    def origin(self) -> Array:
+        return np.zeros(self.shape)
 
     def draw(self, ambient: Array) -> Array:
         return ambient
@@ -72,9 +84,15 @@ class Euclidean(Manifold):
     def distance(self, q: Array) -> Array:
         return np.zeros_like(q[..., 0])
 
-    def frame(self, q: Array) -> Frame:
-        axes = np.broadcast_to(np.eye(self.dimension), (*q.shape, self.dimension))
-        return Frame(axes, axes)
+
+def describe_mass(mass: Any) -> str:
+    """A mass in a few words."""
+    if isinstance(mass, dict):
+        return "; ".join(f"{name}: {describe_mass(part)}" for name, part in mass.items())
+    if np.ndim(mass) == 0:
+        return f"mass={mass:g}"
+    kind, values = ("diagonal", mass) if mass.ndim == 1 else ("dense", np.linalg.eigvalsh(mass))
+    return f"{kind} mass with eigenvalues from {values.min():.3g} to {values.max():.3g}"
 
 
 def _factorise(mass: Array) -> tuple[Array, Array]:

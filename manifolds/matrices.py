@@ -34,12 +34,12 @@ def abs_squared(z: Array) -> Array:
     return z.real * z.real + z.imag * z.imag
 
 
-def scale_and_square(x: Array, norm_squared: Array, small_exp: Callable[[Array], Array]) -> Array:
+def scale_and_square(x: Array, size_squared: Array, small_exp: Callable[[Array], Array]) -> Array:
     """exp(X) = exp(X/2ˢ)^(2ˢ), with the least s that brings X within the Taylor radius."""
     scale = while_loop(
-        lambda scale: scale * scale * norm_squared > TAYLOR_RADIUS**2,
+        lambda scale: scale * scale * size_squared > TAYLOR_RADIUS**2,
         lambda scale: scale / 2,
-        np.ones_like(norm_squared),
+        np.ones_like(size_squared),
         _MAX_SQUARINGS,
     )
     _, result = while_loop(
@@ -96,3 +96,40 @@ def unitary_determinant(u: Array) -> Array:
         return determinant * phase[..., 0, 0], np.roll(reduced, (-1, -1), axis=(-2, -1))
 
     return repeat(u.shape[-1], turn, (np.ones_like(u[..., 0, 0]), u))[0]
+
+
+def exp(x: Array) -> Array:
+    """The exponential of any matrix."""
+    return scale_and_square(x, norm_squared(x), taylor_exp)
+
+
+def norm_squared(a: Array) -> Array:
+    return np.sum(abs_squared(a), axis=(-2, -1))
+
+
+def polar_factor(a: Array) -> Array:
+    """A(A†A)^(-1/2), the nearest matrix with orthonormal columns, by Newton-Schulz steps."""
+    identity = np.eye(a.shape[-1])
+
+    def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        defect = identity - dagger(state[0]) @ state[0]
+        return state[0] + state[0] @ defect / 2, norm_squared(defect)
+
+    # This brings every singular value to 1 or less, and leaves a matrix that is nearly done alone.
+    bound = 1 + np.sqrt(norm_squared(dagger(a) @ a - identity))
+    start = (a / per_matrix(np.sqrt(bound)), np.ones_like(bound))
+    # The defect is squared at each turn, so one of 1e-9 before it leaves only rounding.
+    return while_loop(lambda state: state[1] > 1e-18, refine, start, limit=100)[0]
+
+
+def eliminate(a: Array, b: Array) -> tuple[Array, Array]:
+    """A⁻¹B and the pivots, by Gauss and Jordan. A + A† should be positive definite."""
+    size, pivots = a.shape[-1], []
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    table = np.concatenate([np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)], axis=-1)
+    for k in range(size):
+        pivots.append(table[..., k, 0])
+        row = table[..., k : k + 1, 1:] * per_matrix(1 / pivots[-1])
+        is_row_k = (np.arange(size) == k)[:, None]
+        table = np.where(is_row_k, row, table[..., 1:] - table[..., :1] * row)
+    return table, np.stack(pivots, axis=-1)

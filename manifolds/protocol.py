@@ -7,26 +7,60 @@ the compiled kernels, so it branches with `np.where` and loops with `manifolds.t
 from __future__ import annotations
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from manifolds.tracing import Array
 
 
+class Failure(IntEnum):
+    """Why a drift failed. Any larger code counts as OTHER."""
+
+    NO_CONVERGENCE = 1
+    NO_CONVERGENCE_BACK = 2
+    WRONG_RETURN = 3
+    OTHER = 4
+
+
 class Drift(NamedTuple):
-    """The end of a drift."""
+    """The end of a drift. All but q and p have one entry for each point, or one for them all."""
 
     q: Array
     p: Array
     failure: Array = 0
-    """For each chain, 0 or a positive code for why the drift failed. Failure rejects a proposal."""
+    """0, or a `Failure`, which rejects the proposal."""
     log_jacobian: Array = 0.0
     """log |det| of the drift against the reference measure. It enters the accept test."""
+    iterations: Array = 0
+    """Those of a solver, for the statistics."""
+
+    def then(self, move: Drift) -> Drift:
+        """The end of a further move, with the first failure and the totals of the whole path."""
+        return Drift(
+            move.q,
+            move.p,
+            self.failure + (self.failure == 0) * move.failure,
+            self.log_jacobian + move.log_jacobian,
+            self.iterations + move.iterations,
+        )
+
+
+class DriftInfo(NamedTuple):
+    """What is known of a drift."""
+
+    name: str = "own"
+    order: float = 2
+    """In the step size, of the error that it leaves in the energy. Infinite for the true flow."""
+    exact: bool | None = None
+    """Whether it is reversible and keeps volume. With None, `sample` measures that first."""
 
 
 class Frame(NamedTuple):
-    """Orthonormal bases at a point, each of shape (…, dimension, *shape).
+    """Bases at a point, each of shape (…, dimension, *shape).
 
-    Their coefficients are local coordinates in which the reference measure is Lebesgue's.
+    Their coefficients are canonical coordinates, in which the kinetic energy is ½ Σ pᵢ².
     """
 
     positions: Array
@@ -46,19 +80,19 @@ class Manifold(Protocol):
     dimension: int
     """The number of degrees of freedom."""
     measure: str
-    """The measure that densities refer to: "lebesgue", "haar", "surface" or "conditional"."""
+    """The measure that densities refer to, such as "lebesgue", "haar" or "surface"."""
     diameter: float = math.inf
-    """About the longest useful drift: finite if, and only if, the space is compact."""
-
-    @property
-    def normals_per_momentum(self) -> int:
-        return self.dimension
+    """About the longest useful drift."""
+    is_connected: bool = True
+    drift_info: DriftInfo = DriftInfo()
+    momentum_law: str = "Gaussian, with density ∝ exp(-kinetic_energy)"
+    mass: Any = 1
 
     def momentum(self, q: Array, normals: Array) -> Array:
-        """A momentum with density ∝ exp(-kinetic_energy), made from standard normal variates."""
+        """A momentum with density ∝ exp(-kinetic_energy), linear in standard normal variates."""
 
     def kinetic_energy(self, q: Array, p: Array) -> Array:
-        """One number for each point, even in p."""
+        """One number for each point: quadratic in p, plus any function of q."""
 
     def force(self, q: Array, gradient: Array) -> Array:
         """dp/dt, given the potential's gradient in the surrounding space."""
@@ -69,14 +103,52 @@ class Manifold(Protocol):
     def draw(self, ambient: Array) -> Array:
         """A point made from an array whose real and imaginary parts are standard normal.
 
-        It is uniform if the space is compact.
+        It is uniform where the space has a way to make it so.
         """
 
     def project(self, q: Array) -> Array:
-        """Put a point that rounding has moved off the manifold back on it."""
+        """Put a point that is just off the manifold back on it."""
 
     def distance(self, q: Array) -> Array:
         """How far each point is from satisfying the constraints."""
 
+    @property
+    def normals_per_momentum(self) -> int:
+        return self.dimension
+
+    @property
+    def origin(self) -> Array:
+        """The point of a cold start."""
+        first_axis = np.eye(self.shape[0], math.prod(self.shape[1:]), dtype=self.dtype)
+        return self.draw(first_axis.reshape(self.shape))
+
+    def tangent(self, q: Array, p: Array) -> Array:
+        """The momentum at q that is nearest to p."""
+        return p
+
+    def velocity(self, q: Array, p: Array) -> Array:
+        """dq/dt, in the surrounding space."""
+        h = 1e-5
+        return (self.drift(q, p, h).q - self.drift(q, -p, h).q) / (2 * h)
+
     def frame(self, q: Array) -> Frame:
-        """Local coordinates, in which a Jacobian can be measured."""
+        """Local coordinates, in which a Jacobian can be measured. For NumPy arrays only."""
+        axes, count = len(self.shape), self.normals_per_momentum
+        batch, points = q.shape[:-axes], np.expand_dims(q, -axes - 1)
+        spanning = self.momentum(points, np.broadcast_to(np.eye(count), (*batch, count, count)))
+        rows = spanning.reshape(*batch, count, -1)
+        mixtures = np.linalg.eigh((rows @ rows.conj().mT).real)[1][..., -self.dimension :]
+        momenta = (mixtures.mT @ rows).reshape(*batch, self.dimension, *self.shape)
+        return Frame(self.velocity(np.broadcast_to(points, momenta.shape), momenta), momenta)
+
+    def with_exact_drift(self) -> Manifold:
+        """The same space with its default drift, to compare another drift with."""
+        return self
+
+    def to_user(self, q: Array) -> Any:
+        """A point as a potential sees it."""
+        return q
+
+    def from_user(self, value: Any) -> Array:
+        """The inverse of `to_user`."""
+        return value

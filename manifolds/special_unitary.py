@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-import numbers
+from typing import Any
 
 import numpy as np
 
-from manifolds import matrices
-from manifolds.groups import MatrixGroup
+from manifolds import matrices, su_projections
+from manifolds.groups import (
+    SpecialGroup,
+    below_diagonal,
+    pack_anti_hermitian,
+    unpack_anti_hermitian,
+)
 from manifolds.matrices import abs_squared, dagger, per_matrix, trace
+from manifolds.space import size_argument
 from manifolds.tracing import Array
 
 
-class SU(MatrixGroup):
-    """Unitary n×n matrices of determinant 1, for n ≥ 2."""
+class SU(SpecialGroup):
+    """Unitary n×n matrices of determinant 1, for n ≥ 2.
 
-    kappa = 1.0
+    `drift` may be "polar", "cayley", "gram-schmidt-rows", "gram-schmidt-columns" or "project".
+    """
 
-    def __init__(self, n: int) -> None:
-        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 2:
-            raise ValueError(f"SU(n) needs a whole number n ≥ 2, not {n!r}")
-        self.n = int(n)
-        self.shape = (self.n, self.n)
-        self.dimension = self.n**2 - 1
-
-    def __repr__(self) -> str:
-        return f"SU({self.n})"
+    def __init__(self, n: int, drift: Any = None) -> None:
+        self.n = size_argument("SU(n)", "n", n, 2)
+        self.shape, self.dimension = (self.n, self.n), self.n**2 - 1
+        self._choose_drift(drift, su_projections.alternatives(self.n))
 
     def to_algebra(self, a: Array) -> Array:
         mean = per_matrix(trace(a).imag * (1 / self.n))
-        return (a - dagger(a)) / 2 - 1j * mean * np.eye(self.n)
+        return super().to_algebra(a) - 1j * mean * np.eye(self.n)
 
     def pack_algebra(self, x: Array) -> Array:
-        """The real, then the imaginary parts below the diagonal; the diagonal but for its end."""
-        lower = x[(..., *np.tril_indices(self.n, -1))]
-        diagonal = np.diagonal(x, axis1=-2, axis2=-1)[..., :-1]
-        return np.concatenate([lower.real, lower.imag, diagonal.imag], axis=-1)
+        """The last entry of the diagonal follows from the others."""
+        return pack_anti_hermitian(x)[..., :-1]
 
     def unpack_algebra(self, entries: Array) -> Array:
-        n = self.n
-        real, imag, diagonal = np.split(entries, [n * (n - 1) // 2, n * (n - 1)], axis=-1)
-        lower = real + 1j * imag
-        last = -np.sum(diagonal, axis=-1, keepdims=True)
-        values = np.concatenate([lower, -lower.conj(), 1j * diagonal, 1j * last], axis=-1)
-        rows, columns = np.tril_indices(n, -1)
-        places = np.concatenate([rows * n + columns, columns * n + rows, np.arange(n) * (n + 1)])
-        return values[..., np.argsort(places).reshape(n, n)]
+        last = -np.sum(entries[..., 1 - self.n :], axis=-1, keepdims=True)
+        return unpack_anti_hermitian(np.concatenate([entries, last], axis=-1), self.n)
 
     def from_coefficients(self, coefficients: Array) -> Array:
         """In the generalised Gell-Mann basis, with the diagonal generators last."""
@@ -74,31 +68,24 @@ class SU(MatrixGroup):
         return self._completed(super().product(first[..., :-1, :], *others))
 
     def exp(self, x: Array) -> Array:
-        """Good to a few times max(1, ‖X‖) roundings, whatever the eigenvalues."""
+        if self.n > 3:
+            return super().exp(x)
         norm_squared = self._norm_squared(x)
         if self.n == 2:
             # X² = -θ², as for a quaternion. The floor keeps sin θ/θ at 1 for θ = 0.
             angle = per_matrix(np.sqrt(np.maximum(norm_squared / 2, 1e-200)))
             return np.cos(angle) * np.eye(2) + np.sin(angle) / angle * x
-        small_exp = _cayley_hamilton_exp if self.n == 3 else matrices.taylor_exp
-        return matrices.scale_and_square(x, norm_squared, small_exp)
+        return matrices.scale_and_square(x, norm_squared, _cayley_hamilton_exp)
 
     def _norm_squared(self, x: Array) -> Array:
-        lower = x[(..., *np.tril_indices(self.n, -1))]
+        lower = below_diagonal(x)
         diagonal = np.diagonal(x, axis1=-2, axis2=-1).imag
         return 2 * np.sum(abs_squared(lower), axis=-1) + np.sum(diagonal * diagonal, axis=-1)
 
     def project(self, q: Array) -> Array:
-        """Orthonormalise the rows, and let the last one make the determinant 1."""
-        if self.n <= 3:
-            return self._completed(matrices.orthonormalise_rows(q[..., :-1, :]))
-        u = matrices.orthonormalise_rows(q)
-        phase = per_matrix(matrices.unitary_determinant(u))
-        return np.concatenate([u[..., :-1, :], u[..., -1:, :] * phase.conj()], axis=-2)
-
-    def distance(self, q: Array) -> Array:
-        defect = np.sum(abs_squared(q @ dagger(q) - np.eye(self.n)), axis=(-2, -1))
-        return np.sqrt(defect + abs_squared(matrices.unitary_determinant(q) - 1))
+        if self.n > 3:
+            return super().project(q)
+        return self._completed(matrices.orthonormalise_rows(q[..., :-1, :]))
 
 
 def _cayley_hamilton_exp(x: Array) -> Array:

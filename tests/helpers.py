@@ -6,7 +6,7 @@ import numpy as np
 import scipy.special
 
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
-from gaugehmc.sampler.hmc import propose
+from gaugehmc.sampler.hmc import trajectory
 from gaugehmc.sampler.model import Request
 from gaugehmc.sampler.randomness import Stream
 from gaugehmc.sampler.schemes import as_scheme, schedule
@@ -69,6 +69,11 @@ def map_kernel(device, formula, values, size, *parameters):
     return grid.download(y)[:, 0]
 
 
+def propose(system, moves, q, p, dt, steps):
+    end = system.finish(trajectory(system, moves, q, p, dt, steps))
+    return end._replace(p=-end.p)
+
+
 class LatticeProbe:
     """One chain of a theory at a given field, opened up to show forces and trajectories."""
 
@@ -95,3 +100,26 @@ class LatticeProbe:
         end = propose(system, self.schedule, self.q, p, dt, steps)
         after = (system.potential(end.q), system.kinetic_energy(end.q, end.p))
         return system.energy_change(before, after)[0]
+
+
+def torus(q):
+    return (np.sqrt(q[0] ** 2 + q[1] ** 2) - 1) ** 2 + q[2] ** 2 - 0.25
+
+
+def ellipse(q):
+    return q[0] ** 2 / 9 + q[1] ** 2 - 1
+
+
+def phase_point(manifold, rng, *batch):
+    """Random points and momenta. Where every draw is the same point, it is moved by a drift."""
+    shape = (*batch, *manifold.shape)
+    ambient = rng.normal(size=shape) + (
+        1j * rng.normal(size=shape) if manifold.dtype == complex else 0
+    )
+    q = manifold.draw(ambient)
+
+    def momentum(q):
+        return manifold.momentum(q, rng.normal(size=(*batch, manifold.normals_per_momentum)))
+
+    q = manifold.with_exact_drift().drift(q, momentum(q), 0.1).q
+    return q, momentum(q)

@@ -110,6 +110,8 @@ def test_init_prints_the_built_in_example(command):
         ),
         ("run missing.toml", "missing.toml"),
         ("run --out small.toml", "is a file"),
+        ("run --set hmc.drift=qr", "unknown drift 'qr': choose from exponential, polar"),
+        ("verify small.toml --plot a.doc", "--plot"),
         ("summary nowhere", "does not exist"),
     ],
 )
@@ -160,7 +162,7 @@ def test_a_mangled_run_file_is_read_or_refused_but_never_crashes(position, cut, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_ctrl_c_says_how_to_go_on(tmp_path):
+def test_ctrl_c_saves_and_says_how_to_go_on(tmp_path):
     (tmp_path / "long.toml").write_text(SMALL.replace("40", "10000000"))
     process = subprocess.Popen(
         [sys.executable, "-m", "gaugehmc", "run", "long.toml", "--out", "a"],
@@ -176,3 +178,23 @@ def test_ctrl_c_says_how_to_go_on(tmp_path):
     assert process.returncode == 130
     assert "--out a" in errors
     assert "Traceback" not in errors
+    assert gh.load(tmp_path / "a").final is not None
+
+
+def test_verify_exits_with_0_for_an_exact_sampler_and_draws_its_plot(command, tmp_path):
+    status, output, _ = command("verify", "small.toml", "--plot", "residuals.png")
+    assert (status, output.splitlines()[-1]) == (0, "every check passed")
+    assert (tmp_path / "residuals.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_verify_exits_with_1_for_a_biased_drift_which_run_refuses(command):
+    biased = ("small.toml", "--set", "hmc.drift=Gram-Schmidt-Rows", "--set", "hmc.steps=10")
+    status, output, _ = command("verify", *biased, "--json", "--effort", "0.3")
+    report = json.loads(output, parse_constant=pytest.fail)
+    assert (status, report["passed"]) == (1, False)
+    assert [report["checks"][name]["passed"] for name in ("reversibility", "volume")] == [
+        False,
+        True,
+    ]
+    assert command("run", *biased)[0] == 2
+    assert "allow_bias is on" in command("run", *biased, "--set", "hmc.allow_bias=true")[1]

@@ -9,12 +9,12 @@ import fake_cupy
 import numpy as np
 import programs
 import pytest
-from helpers import LatticeProbe, assert_agrees, map_kernel
+from helpers import LatticeProbe, assert_agrees, map_kernel, torus
 
 import gaugehmc as gh
 from gaugehmc.jit.cuda import COMPILER_OPTIONS
 from gaugehmc.sampler.hmc import State
-from manifolds import SU, U1, Euclidean
+from manifolds import SO, SU, U1, Euclidean, Implicit, Sphere, Stiefel, U
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
 @pytest.mark.parametrize(
     "theory",
     [gh.GaugeTheory((4, 4), group, gh.Wilson(1.0)) for group in (U1(), SU(2), SU(4), SU(5))]
-    + [gh.Phi4((4, 4, 4), 1.0, 1.0)],
+    + [gh.Phi4((4, 4, 4), 1.0, 1.0), gh.FieldTheory((4, 4), Sphere(3, "rattle"), np.dot)],
     ids=repr,
 )
 def test_other_lattice_kernels_compile_for_sm_90(theory, nvrtc, sources):
@@ -90,12 +90,14 @@ def test_other_lattice_kernels_compile_for_sm_90(theory, nvrtc, sources):
 
 
 def test_whole_transitions_and_every_graph_feature_compile_for_sm_90(nvrtc, sources):
-    for manifold in (SU(3), Euclidean(25, np.eye(25) + 0.1)):
+    surface = Implicit(torus, [1.5, 0, 0], measure="conditional")
+    constrained = (Sphere(3), Stiefel(5, 3), SO(3), U(2), SU(3, "project"), surface)
+    for manifold in (SU(3), Euclidean(25, np.eye(25) + 0.1), *constrained):
         target = gh.Target(manifold, lambda q: np.sum(q.real**4))
-        gh.sample(target, draws=1, warmup=0, device="cuda")
+        gh.sample(target, draws=1, warmup=0, device="cuda", method=gh.HMC(allow_bias=True))
     for traced, _ in programs.PROGRAMS.values():
         map_kernel("cuda", lambda x, traced=traced: traced(x)[None], np.zeros((1, 4)), 1)
-    assert len(sources) == 4 + len(programs.PROGRAMS)
+    assert len(sources) == 2 * (2 + len(constrained)) + len(programs.PROGRAMS)
     assert all("sm_90" in nvrtc(source) for source in sources)
 
 

@@ -15,7 +15,9 @@ PAGES = [
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_example_prints_estimates_without_warnings(example, capsys):
+def test_example_prints_estimates_without_warnings(example, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [example.name])
     runpy.run_path(str(example))
     output = capsys.readouterr().out
     assert "±" in output

@@ -2,12 +2,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import LatticeProbe, haar
+from helpers import LatticeProbe, haar, propose
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gaugehmc as gh
-from gaugehmc.sampler.hmc import propose
 from gaugehmc.sampler.integrator import integrate
 from gaugehmc.sampler.points import PointSystem, Term
 from gaugehmc.sampler.schemes import as_scheme, schedule
@@ -105,23 +104,6 @@ def test_order_of_delta_h_and_reversibility(integrator, order, manifold, rng):
     assert np.log2(errors[0] / errors[1]) == pytest.approx(order, abs=0.15)
     back = propose(system, moves, end.q, end.p, 0.4 / steps, steps)
     assert max(np.abs(back.q - q).max(), np.abs(back.p - p).max()) < 1e-13
-
-
-@pytest.mark.parametrize("integrator", ["leapfrog", "force-gradient"])
-@pytest.mark.parametrize("manifold", SPACES, ids=["Euclidean", "U(1)", "SU(3)"])
-def test_a_trajectory_keeps_volume_in_the_manifolds_own_coordinates(manifold, integrator, rng):
-    system, (q,), (p,) = point_system(manifold, rng, count=1)
-    moves, h, frame = schedule(as_scheme(integrator), 2), 1e-5, manifold.frame(q)
-    dq = np.concatenate([frame.positions, 0 * frame.positions])
-    dp = np.concatenate([0 * frame.momenta, frame.momenta])
-    plus, minus, end = (
-        propose(system, moves, manifold.project(q + s * dq), p + s * dp, 0.3, 3) for s in (h, -h, 0)
-    )
-    blocks = [
-        (basis.reshape(len(basis), -1).conj() @ (a - b).reshape(len(a), -1).T).real / (2 * h)
-        for basis, a, b in zip(manifold.frame(end.q[0]), plus, minus, strict=False)
-    ]
-    assert abs(np.linalg.det(np.vstack(blocks))) == pytest.approx(1, abs=1e-6)
 
 
 @pytest.mark.parametrize(("integrator", "order"), ORDERS)

@@ -9,7 +9,7 @@ from helpers import EPS, dagger, haar, map_kernel
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifolds import SU, U1, Euclidean, Manifold
+from manifolds import SU, U1, Euclidean
 from manifolds.matrices import unitary_determinant
 
 GROUPS = [U1(), SU(2), SU(3), SU(4), SU(5), SU(8)]
@@ -129,17 +129,6 @@ def test_draws_have_the_moments_of_the_haar_measure(group, rng):
         error = values.std() / np.sqrt(len(values))
         assert abs(values.mean() - exact) < 4 * error + 10 * EPS < 0.25
     assert group.distance(u).max() < 20 * EPS
-
-
-@pytest.mark.parametrize("group", GROUPS, ids=repr)
-def test_frames_are_orthonormal_and_tangent(group, rng):
-    q = haar(group, rng, 2)
-    frame = group.frame(q)
-    for basis in frame:
-        gram = np.einsum("naij,nbij->nab", basis.conj(), basis).real
-        np.testing.assert_allclose(gram, [np.eye(group.dimension)] * 2, atol=1e-14)
-    assert group.distance(q[:, None] + 1e-6 * frame.positions).max() < 1e-11
-    assert isinstance(group, Manifold)
 
 
 DENSE = np.array([[2.0, 0.5, 0.0], [0.5, 1.0, -0.3], [0.0, -0.3, 4.0]])

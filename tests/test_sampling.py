@@ -4,6 +4,7 @@ from helpers import assert_agrees
 
 import gaugehmc as gh
 from manifolds import SU, U1, Drift, Euclidean
+from manifolds.tracing import Scratch
 
 NORMAL = gh.Target(Euclidean(2), lambda q: q @ q / 2)
 SQUARE = {"square": lambda q: q[0] ** 2}
@@ -140,8 +141,8 @@ def test_a_users_manifold_can_report_failures_and_a_jacobian():
     target = gh.Target(Stretching(1), lambda q: q[0])
     run = gh.sample(target, draws=40_000, chains=8, seed=1, init=[1.0], method=method)
     assert_agrees(gh.estimate(run.draws[..., 0]), 1 - 3 / np.expm1(3), 0.005)
-    assert run.stats["divergent"].any()
-    assert not run.stats["non_finite"].any()
+    assert run.summary()["failures"]["no_convergence_back"] > 0
+    assert not (run.stats["non_finite"] | run.stats["divergent"]).any()
 
 
 def test_random_length_cures_a_resonance():
@@ -211,6 +212,9 @@ def test_an_observable_that_cannot_be_traced_is_run_in_python():
         ({"init": [1j, 0]}, "float64"),
         ({"init": [np.nan, 0]}, "finite"),
         ({"init": [1e200, 0]}, "not finite at init"),
+        ({"init": [[1], [1, 2]]}, "init"),
+        ({"out": 3}, "path"),
+        ({"observables": {"potential": np.sum}}, "built in"),
         ({"observables": [np.sum]}, "dict"),
         ({"observables": {"q": lambda q: q}, "warmup": 10**9}, "one real number"),
         ({"target": gh.Target(Euclidean(1), lambda q: np.log(-q * q))}, "random starts"),
@@ -238,3 +242,38 @@ def test_bad_requests_are_refused_before_sampling(options, cause):
 def test_bad_settings_are_refused(build, cause):
     with pytest.raises(gh.InputError, match=cause):
         build()
+
+
+@pytest.mark.parametrize(
+    ("potential", "advice"),
+    [
+        (lambda q: q @ q + np.random.default_rng().normal(), "must not be random"),
+        (lambda q: np.sum((1j * np.array([q[0], q[1]])).imag ** 2), "np.stack"),
+        (lambda q: np.sum(np.exp(np.array([q[0], q[1]]))), "np.stack"),
+    ],
+)
+def test_a_potential_whose_trace_would_differ_is_refused(potential, advice):
+    with pytest.raises(gh.TraceError, match=advice):
+        gh.sample(gh.Target(Euclidean(2), potential), draws=1)
+
+
+def test_a_random_observable_is_drawn_afresh_each_time(rng):
+    run = gh.sample(NORMAL, draws=50, seed=1, observables={"noise": lambda q: rng.normal()})
+    assert len(np.unique(run.observables["noise"])) == 50
+
+
+def test_scratch_memory_beyond_the_stack_is_refused():
+    target = gh.Target(Euclidean(1), lambda q: q[0] ** 2 + Scratch(400_000)[(q[0] > 0) * 1])
+    with pytest.raises(gh.TraceError, match="scratch memory is limited"):
+        gh.sample(target, draws=1)
+
+
+def test_a_memory_limit_of_the_process_counts(monkeypatch, tmp_path):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "job" / "memory.max").write_text("1000\n")
+    monkeypatch.setattr("gaugehmc.jit.memory._MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("gaugehmc.jit.memory._CGROUPS", tmp_path)
+    with pytest.raises(gh.InputError, match="0 GB is free"):
+        gh.sample(NORMAL, draws=1)

@@ -5,7 +5,7 @@ import programs
 import pytest
 
 from manifolds import tracing
-from manifolds.tracing import Function, Scratch, Spec, TraceError, grad, repeat
+from manifolds.tracing import Data, Function, Scratch, Spec, TraceError, grad, repeat
 
 VECTOR = Spec((4,))
 MATRIX = np.arange(16.0).reshape(4, 4) / 10
@@ -19,6 +19,20 @@ def in_place_updates(x):
     total = kept = y[1]
     total += 5
     return y.sum() + total * kept
+
+
+def through_views(x):
+    y = x.copy()
+    first, _ = np.split(y, 2)
+    first -= 1
+    np.atleast_1d(y).real[3] = 2
+    return y @ x
+
+
+def casts_on_assignment(x):
+    flags, whole = np.zeros_like(x), np.zeros_like(x, dtype=int)
+    flags[:], whole[:] = x > 0, 3 * x
+    return (flags + flags) @ x + whole @ x
 
 
 FORMULAS = [
@@ -36,6 +50,14 @@ FORMULAS = [
     lambda x: x.reshape(2, 2).sum(axis=0, keepdims=True).T[1, 0] * np.stack([x, -x])[1, 2],
     lambda x: np.sum(x > 0) * x[0] + (x[1] % 0.7) + np.all(x < 1) * x[2],
     in_place_updates,
+    through_views,
+    casts_on_assignment,
+    lambda x: np.exp(-np.linalg.norm(x[:, None, None] - x[:, None], axis=-1)).sum(),
+    lambda x: (
+        np.sum(np.abs(1j * (x[:, None] - x)) ** 2) + np.sum(np.arange(4.0) ** (x[0] ** 2 + 1))
+    ),
+    lambda x: np.full_like(x**0, 0.5) @ x + np.concatenate([x > 0, x])[:4] @ x,
+    lambda x: sum(row @ x for row in Data(MATRIX)) + Data(MATRIX)[-1] @ x,
 ]
 
 
@@ -97,6 +119,11 @@ def overwrites_then_reads(x):
     return memory[0]
 
 
+def reads_memory_in_a_sum(x):
+    memory = Scratch(2).set(0, 3.0)
+    return tracing.sum_over(2, lambda i: memory[i] * x[0])
+
+
 def writes_outer_memory_in_a_loop(x):
     memory = Scratch(2)
     return repeat(2, lambda i, y: memory.set(i, y)[0], x[0])
@@ -115,6 +142,9 @@ def writes_outer_memory_in_a_loop(x):
         (lambda x: repeat(2, lambda i, y: y * 1j, x), "complex"),
         (lambda x: repeat((x[0] > 0) + 1, lambda i, y: y, x), "same for every point"),
         (grad(lambda x: repeat(2, lambda i, y: y * y, x[0])), "sum_over"),
+        (lambda x: np.array([1j * x[0], x[1]]).imag, "np.stack"),
+        (lambda x: x - np.ma.masked_equal([1, 2, 3, 4], 2), "MaskedArray"),
+        (grad(reads_memory_in_a_sum), "scratch"),
         (overwrites_then_reads, "overwritten"),
         (writes_outer_memory_in_a_loop, "part of its state"),
         (lambda x: Function(lambda y: y * x, VECTOR), "as an argument"),

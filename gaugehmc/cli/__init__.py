@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gaugehmc.checks import verification
 from gaugehmc.cli import runfile
 from gaugehmc.errors import InputError
 from gaugehmc.sampling import sample
@@ -20,6 +21,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as action.beta=5.8."),
+]
+DeviceName = Annotated[str, typer.Option("--device", metavar="cpu|cuda", help="Where to run.")]
+Threads = Annotated[
+    int | None, typer.Option("--threads", metavar="N", help="Left out: every core.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _new_directory(file: Path | None) -> Path:
@@ -40,12 +52,9 @@ def run(
             help="A run in it is resumed or extended. Left out: a new directory in runs/.",
         ),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as action.beta=5.8."),
-    ] = None,
-    device: Annotated[str, typer.Option(metavar="cpu|cuda", help="Where to run.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Left out: every core.")] = None,
+    overrides: Overrides = None,
+    device: DeviceName = "cpu",
+    threads: Threads = None,
 ) -> None:
     """Sample a gauge field, and print the summary."""
     arguments = runfile.read(file, overrides or []).sample_arguments()
@@ -68,11 +77,39 @@ def init() -> None:
 @app.command()
 def summary(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print the estimates and diagnostics of a run, which may still be going on."""
     result = load(directory)
     print(json.dumps(result.summary()) if as_json else result)
+
+
+@app.command()
+def verify(
+    file: Annotated[Path, typer.Argument(metavar="RUN.toml", help="A run file.")],
+    as_json: AsJson = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the residuals: .png, .pdf or .svg.")
+    ] = None,
+    effort: Annotated[
+        float, typer.Option(metavar="X", help="Multiplies the work of each check.")
+    ] = 1.0,
+    overrides: Overrides = None,
+    device: DeviceName = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Check that a run file's sampler is exact. The exit status is 1 if a check fails."""
+    arguments = runfile.read(file, overrides or []).sample_arguments()
+    if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or not plot.parent.is_dir()):
+        raise InputError(
+            f"--plot needs a .png, .pdf or .svg file in a directory that exists, not {plot}"
+        )
+    shared = {key: arguments[key] for key in ("target", "method", "seed", "init")}
+    report = verification.verify(**shared, effort=effort, device=device, threads=threads)
+    print(json.dumps(report.summary()) if as_json else report)
+    if plot:
+        report.plot(plot)
+    raise typer.Exit(0 if report.passed else 1)
 
 
 def main() -> None:

@@ -47,8 +47,10 @@ class HmcTable(_Table):
     trajectories: Whole = Field(ge=1)
     warmup: Whole | None = Field(None, ge=0)
     length: float = Field(1.0, gt=0)
-    integrator: str | list[float] = HMC.integrator
+    integrator: str | list[float] = "omf4"
     steps: Whole | None = Field(None, ge=1)
+    drift: str = "exponential"
+    allow_bias: bool = False
     jitter: float = 0.0
     target_acceptance: float = HMC.target_acceptance
 
@@ -63,26 +65,27 @@ class RunFile(_Table):
     def sample_arguments(self) -> dict[str, Any]:
         one_of("boundary", self.lattice.boundary, ["periodic"])
         one_of("action kind", self.action.kind, ["wilson"])
-        group, action = parse_group(self.lattice.group), Wilson(self.action.beta)
+        group, action = parse_group(self.lattice.group, self.hmc.drift), Wilson(self.action.beta)
         return {
             "target": GaugeTheory(self.lattice.shape, group, action),
             "draws": self.hmc.trajectories,
             "warmup": self.hmc.warmup,
             "chains": self.chains,
             "seed": self.seed,
-            "method": HMC(**self.hmc.model_dump(exclude={"trajectories", "warmup"})),
+            "method": HMC(**self.hmc.model_dump(exclude={"trajectories", "warmup", "drift"})),
             "init": one_of("start", self.lattice.start, STARTS),
         }
 
 
-def parse_group(name: str) -> MatrixGroup:
+def parse_group(name: str, drift: str | None = None) -> MatrixGroup:
     match = re.fullmatch(r"\s*(s?u)[\s_-]*(?:\(\s*(\d{1,9})\s*\)|(\d{1,9}))\s*", name.lower())
     family, n = (match[1], int(match[2] or match[3])) if match else ("", 0)
-    if family == "su" and n >= 2:
-        return SU(n)
-    if family == "u" and n == 1:
-        return U1()
-    raise InputError(f"unknown group {name!r}: choose U(1), or SU(N) with N at least 2")
+    if not ((family == "su" and n >= 2) or (family == "u" and n == 1)):
+        raise InputError(f"unknown group {name!r}: choose U(1), or SU(N) with N at least 2")
+    try:
+        return SU(n, drift) if family == "su" else U1(drift)
+    except ValueError as error:
+        raise InputError(str(error).replace("give a function, or one of", "choose from")) from None
 
 
 def example_text() -> str:

@@ -36,6 +36,12 @@ def _cupy_with_a_card() -> Any:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
         raise InputError(f"device 'cuda' found no usable GPU: {error}") from error
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except (RuntimeError, ImportError, OSError) as error:
+        raise InputError(
+            "device 'cuda' needs NVRTC: install the CUDA Toolkit, or the extra 'cuda12' or 'cuda13'"
+        ) from error
     return cupy
 
 

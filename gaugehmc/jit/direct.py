@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
 from gaugehmc.jit.device import Launch
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.memory import free_host_memory
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array, Data
 
@@ -24,7 +24,7 @@ class HostMemory:
     memory_name = "memory"
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return free_host_memory()
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize

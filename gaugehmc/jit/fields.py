@@ -27,19 +27,7 @@ class Codec:
 
 def plain_codec(spec: Spec) -> Codec:
     """Every entry of a real or complex array."""
-    entries = spec.size // spec.parts
-
-    def pack(value: Array) -> Array:
-        flat = value.reshape(*value.shape[: value.ndim - len(spec.shape)], entries)
-        if spec.parts == 1:
-            return flat
-        return np.stack([flat.real, flat.imag], axis=-1).reshape(*flat.shape[:-1], spec.size)
-
-    def unpack(numbers: Array) -> Array:
-        flat = numbers if spec.parts == 1 else numbers[..., ::2] + 1j * numbers[..., 1::2]
-        return flat.reshape(numbers.shape[:-1] + spec.shape)
-
-    return Codec(spec.size, pack, unpack)
+    return Codec(spec.size, spec.to_reals, spec.from_reals)
 
 
 class Field:

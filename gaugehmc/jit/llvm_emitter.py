@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from manifolds.tracing.functions import Subroutine
-from manifolds.tracing.graph import LIBRARY_FUNCTIONS, Kind, Node
+from manifolds.tracing.graph import LIBRARY_FUNCTIONS, Kind, Node, TraceError
 from manifolds.tracing.walker import Walker
 
 SCALAR_TYPES = {
@@ -27,6 +27,7 @@ _ON_REALS |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp 
 _ON_INTEGERS = {"add": "add", "sub": "sub", "mul": "mul", "quotient": "sdiv"}
 _ON_INTEGERS |= {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 _ON_INTEGERS |= {"and": "and", "or": "or", "xor": "xor", "shl": "shl", "shr": "ashr"}
+_MAX_STACK_BYTES = 6 * 2**20  # of the 8 MiB that a thread usually has
 _INTRINSICS = ("fma", "sqrt", "fabs", "floor", "rint")
 
 
@@ -54,6 +55,7 @@ class Module:
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
+        self.stack_bytes = 0
         self.definitions: list[str] = []
         self.declarations: dict[str, None] = {}
         self.subroutines: dict[Subroutine, str] = {}
@@ -118,6 +120,11 @@ class Emitter(Walker):
         return self.walk(subroutine.outputs, dict(zip(subroutine.arguments, args, strict=True)))
 
     def allocate(self, vectors: int) -> str:
+        self.module.stack_bytes += vectors * self.alignment
+        if self.module.stack_bytes > _MAX_STACK_BYTES:
+            raise TraceError(
+                f"scratch memory is limited to {_MAX_STACK_BYTES // self.alignment} numbers in all"
+            )
         pointer = f"%m{next(self._numbers)}"
         self.allocations.append(
             f"{pointer} = alloca [{vectors} x {self.reals}], align {self.alignment}"

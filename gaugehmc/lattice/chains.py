@@ -2,24 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError, one_of
 from gaugehmc.jit import At, Field, Grid
-from gaugehmc.lattice.system import Content, LatticeSystem, numbers_per_site
+from gaugehmc.lattice.system import Content, LatticeSystem, Momenta, numbers_per_site
 from gaugehmc.lattice.terms import Density, Term
 from gaugehmc.lattice.totals import Summation, fetch
 from gaugehmc.sampler import model
-from gaugehmc.sampler.hmc import Luck, Outcome, Setting, State, draw_luck, transition
-from gaugehmc.sampler.model import Batch, Request
+from gaugehmc.sampler.hmc import (
+    Luck,
+    Outcome,
+    Setting,
+    State,
+    conclude,
+    draw_luck,
+    trajectory,
+    transition,
+)
+from gaugehmc.sampler.model import Batch, Request, Trip
 from gaugehmc.sampler.randomness import Stream
+from gaugehmc.sampler.schemes import Schedule
+from gaugehmc.sampler.traced_drift import python_device, trace_drift
 from manifolds.tracing import Array
 
 STARTS = ("cold", "hot")
 _TRAJECTORIES_OF_LUCK = 64
+
+
+def _open_system(
+    shape: tuple[int, ...], content: Content, terms: Sequence[Term], request: Request
+) -> LatticeSystem:
+    if not isinstance(request.moves, Schedule):
+        raise InputError("on a lattice, the integrator must be a name, a table or a Scheme")
+    manifold = content.manifold
+    compiles = manifold.drift_info.exact is not None or trace_drift(manifold) is not None
+    grid = Grid(
+        request.device if compiles else python_device(request.device), request.chains, shape
+    )
+    grid.reserve(numbers_per_site(content, terms, request.moves.has_shifts))
+    return LatticeSystem(grid, content, terms)
 
 
 class LatticeChains:
@@ -34,9 +59,8 @@ class LatticeChains:
         init: Any,
     ) -> None:
         self._request, self._content = request, content
-        self._grid = Grid(request.device, request.chains, shape)
-        self._grid.reserve(numbers_per_site(content, terms, request.schedule.has_shifts))
-        self.system = LatticeSystem(self._grid, content, terms)
+        self.system = _open_system(shape, content, terms, request)
+        self._grid = self.system.grid
         q = self._grid.field(content.point_codec, content.elements)
         if init is None or isinstance(init, str):
             self._fill(q, one_of("start", "cold" if init is None else init, STARTS))
@@ -50,7 +74,7 @@ class LatticeChains:
 
     def _fill(self, q: Field, start: str) -> None:
         def cold(*_: Array) -> Array:
-            return self._content.cold
+            return self._content.manifold.origin
 
         def hot(position: Array, element: Array, seed: Array) -> Array:
             stream = Stream(seed, position[..., 0], 0, position[..., 1])
@@ -91,7 +115,7 @@ class LatticeChains:
         request, system = self._request, self.system
         stream = Stream(request.seed, None, first)
         self.state, outcome = transition(
-            system, request.schedule, setting, self.state, stream, self._luck_of(first)
+            system, request.moves, setting, self.state, stream, self._luck_of(first)
         )
         return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
 
@@ -114,7 +138,7 @@ class LatticeChains:
         fields = self.points()
         fields.flags.writeable = False
         return {
-            name: model.observe(name, function, fields)[None]
+            name: model.observe(name, function, self._content.manifold, fields)[None]
             for name, function in self._request.observables.items()
         }
 
@@ -123,3 +147,60 @@ class LatticeChains:
         layout = self._grid.layout
         fields = self._grid.download(self.state.q)
         return fields.reshape(layout.chains, *layout.shape, *self._content.site_shape)
+
+
+class LatticeBench:
+    """`request.chains` states at a time."""
+
+    def __init__(
+        self, shape: tuple[int, ...], content: Content, terms: Sequence[Term], request: Request
+    ) -> None:
+        self._system, self._moves = _open_system(shape, content, terms, request), request.moves
+        self._grid = self._system.grid
+        self._q = self._grid.field(content.point_codec, content.elements)
+        self._p = self._grid.field(content.momentum_codec, content.elements)
+
+    def _each(self, function: Callable[[], Sequence[Array]], *states: Array) -> list[Array]:
+        """Call a function with the fields q and p set to each batch of states in turn."""
+        layout = self._grid.layout
+
+        def on_batch(*batch: Array) -> Sequence[Array]:
+            for field, values in zip((self._q, self._p), batch, strict=False):
+                self._grid.upload(
+                    field, values.reshape(layout.chains, *layout.shape, -1, *values.shape[2:])
+                )
+            return function()
+
+        return model.in_batches(on_batch, layout.chains, *states)
+
+    def _download(self, field: Field) -> Array:
+        shape = self._system.content.manifold.shape
+        return self._grid.download(field).reshape(self._grid.layout.chains, -1, *shape)
+
+    def potential(self, q: Array) -> Array:
+        def action() -> list[Array]:
+            totals = self._system.potential(self._q)
+            fetch(self._grid, totals)
+            return [sum(total.values[:, 0] for total in totals)]
+
+        return self._each(action, q)[0]
+
+    def force(self, q: Array) -> Array:
+        def kick() -> list[Array]:
+            self._system.kick(self._q, Momenta(self._p), range(len(self._system.terms)), 1.0)
+            return [self._download(self._p)]
+
+        return self._each(kick, q, np.zeros_like(q))[0]
+
+    def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip:
+        def trip() -> Trip:
+            system, momenta = self._system, Momenta(self._p)
+            energy = (system.potential(self._q), system.kinetic_energy(self._q, momenta))
+            path = trajectory(system, self._moves, self._q, momenta, dt, steps)
+            unprojected = self._download(path.q)
+            result = Trip.of(conclude(system, energy, path), unprojected)
+            return result._replace(
+                q=self._download(result.q), p=result.p.sign * self._download(self._p)
+            )
+
+        return Trip(*self._each(trip, q, p))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gaugehmc.errors import InputError
 from gaugehmc.jit import plain_codec
 from gaugehmc.lattice.system import Content
@@ -32,9 +30,9 @@ class GaugeTheory(LatticeTheory):
         if len(shape) < 2:
             raise InputError(f"a gauge theory needs 2 to 4 extents: {list(shape)} has no plaquette")
         if not isinstance(group, MatrixGroup):
-            raise InputError(f"the group must be U1() or SU(n), not {group!r}")
+            raise InputError(f"the group must be U1(), SU(n), U(n) or SO(n), not {group!r}")
         if group.n > MAX_COLOURS:
-            raise InputError(f"{group} is too large for a lattice: the limit is SU({MAX_COLOURS})")
+            raise InputError(f"{group} is too large for a lattice: the limit is N = {MAX_COLOURS}")
         actions: list[Any] = list(action) if isinstance(action, list | tuple) else [action]
         if not actions or not all(isinstance(term, Wilson) for term in actions):
             raise InputError(f"the action must be Wilson(beta) or a list of those, not {action!r}")
@@ -44,7 +42,6 @@ class GaugeTheory(LatticeTheory):
             elements=len(shape),
             point_codec=plain_codec(point_spec(group)),
             momentum_codec=algebra_codec(group),
-            cold=np.eye(group.n, dtype=complex),
             site_shape=(len(shape), *group.shape),
         )
         super().__init__(shape, content, [term.term(group, len(shape)) for term in actions])
@@ -56,6 +53,11 @@ class GaugeTheory(LatticeTheory):
                 str(i): {"kind": "wilson", "beta": term.beta} for i, term in enumerate(actions)
             },
         }
+        if group.drift_info.exact is None:
+            self.identity = None
+
+    def rebuilt(self, shape: Sequence[int], manifold: Any) -> GaugeTheory:
+        return GaugeTheory(shape, manifold, self.action)
 
     def __repr__(self) -> str:
         return f"GaugeTheory({self.shape}, {self.group}, {self.action})"

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from gaugehmc.errors import InputError, finite_number
 from gaugehmc.jit import At, Codec
@@ -42,7 +41,7 @@ class Phi4(LatticeTheory):
         reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
         density = Density(phi4_action, [reads], means=["phi", "phi2", "phi4"])
         force = derived_force(density, line, dimensions, elements=1)
-        content = Content(line, 1, Codec(1), Codec(1), cold=np.zeros(1), site_shape=())
+        content = Content(line, 1, Codec(1), Codec(1), site_shape=())
         super().__init__(shape, content, [Term(density, force, [self.mass_squared, self.coupling])])
         self.identity = {
             "theory": "phi4",
@@ -50,6 +49,9 @@ class Phi4(LatticeTheory):
             "mass_squared": self.mass_squared,
             "coupling": self.coupling,
         }
+
+    def rebuilt(self, shape: Sequence[int], manifold: Any) -> Phi4:
+        return Phi4(shape, self.mass_squared, self.coupling)
 
     def __repr__(self) -> str:
         return f"Phi4({self.shape}, mass_squared={self.mass_squared}, coupling={self.coupling})"

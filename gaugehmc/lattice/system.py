@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, Sweep
+from gaugehmc.lattice.drifts import drift_numbers, drift_sweep
 from gaugehmc.lattice.terms import Density, Term
 from gaugehmc.lattice.totals import Summation, Totals, fetch, summation_numbers
 from gaugehmc.sampler.hmc import State, System
@@ -25,8 +26,6 @@ class Content:
     elements: int
     point_codec: Codec
     momentum_codec: Codec
-    cold: Array
-    """The value of every element in a cold start."""
     site_shape: tuple[int, ...]
     """The axes that follow those of the lattice, in the arrays that users see."""
 
@@ -56,7 +55,13 @@ def numbers_per_site(content: Content, terms: Sequence[Term], displaces: bool) -
     sums = 2 * summation_numbers(1) + sum(
         summation_numbers(1 + len(t.density.means)) for t in terms
     )
-    return points + (points + momenta) * (1 + displaces) + workspace + sums
+    return (
+        points
+        + (points + momenta) * (1 + displaces)
+        + workspace
+        + sums
+        + drift_numbers(content.manifold)
+    )
 
 
 class LatticeSystem(System):
@@ -74,9 +79,6 @@ class LatticeSystem(System):
             normals = stream.normals(Purpose.MOMENTUM, manifold.normals_per_momentum, element)
             return manifold.momentum(q, normals)
 
-        def drift(q: Array, p: Array, _: Array, dt: Array) -> Array:
-            return manifold.drift(q, p, dt).q
-
         def project(q: Array, _: Array) -> Array:
             return manifold.project(q)
 
@@ -90,7 +92,7 @@ class LatticeSystem(System):
             return [manifold.kinetic_energy(q, p)]
 
         self._refresh = self.each_element(refresh, ["q", "positions"], "p")
-        self._drift = self.each_element(drift, ["q", "p"], "moved")
+        self._drift = drift_sweep(grid, manifold, content.elements)
         self._project = self.each_element(project, ["q"], "q")
         self._clear = self.each_element(clear, ["p"], "p")
         self._select = self.each_element(select, ["q", "old", "positions"], "q")
@@ -134,7 +136,7 @@ class LatticeSystem(System):
 
     def drift(self, q: Field, p: Momenta, dt: float, into: str = "proposal") -> Drift:
         moved = self._field(into, self.content.point_codec)
-        self._drift(p.sign * dt, q=q, p=p.field, moved=moved)
+        self._drift.move(q, p.field, moved, p.sign, dt, is_detour=into != "proposal")
         return Drift(moved, p)
 
     def displace(self, q: Field, terms: Sequence[int], amount: float) -> Drift:
@@ -142,9 +144,9 @@ class LatticeSystem(System):
         self._clear(p=force)
         return self.drift(q, self.kick(q, Momenta(force), terms, 1.0), amount, into="displaced")
 
-    def project(self, q: Field) -> Field:
-        self._project(q=q)
-        return q
+    def finish(self, end: Drift) -> Drift:
+        self._project(q=end.q)
+        return Drift(end.q, end.p, *self._drift.totals())
 
     def kinetic_energy(self, q: Field, p: Momenta) -> list[Totals]:
         return [self._kinetic(q=q, p=p.field)]

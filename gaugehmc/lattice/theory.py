@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gaugehmc.errors import InputError, whole_number
-from gaugehmc.lattice.chains import LatticeChains
+from gaugehmc.lattice.chains import LatticeBench, LatticeChains
 from gaugehmc.lattice.system import Content
 from gaugehmc.lattice.terms import Term
-from gaugehmc.sampler.model import Chains, Request
+from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler.model import Bench, Chains, Profile, Request, point_spec
 from manifolds.protocol import Manifold
 
 MAX_DIMENSIONS = 4
+_LONGEST_SMALL_EXTENT = 4
 
 
 def lattice_shape(shape: Any) -> tuple[int, ...]:
@@ -31,13 +33,40 @@ class LatticeTheory:
 
     default_warmup = 100
     default_jitter = 0.0
+    boundaries = "periodic"
+    is_smooth = True
 
     def __init__(self, shape: tuple[int, ...], content: Content, terms: Sequence[Term]) -> None:
         self.shape, self.content, self.terms = shape, content, terms
         self.manifold: Manifold = content.manifold
+        self.state_shape = shape + content.site_shape
         self.degrees_of_freedom = math.prod(shape) * content.elements * self.manifold.dimension
         self.term_count = len(terms)
         self.identity: dict[str, Any] | None = None
 
+    def rebuilt(self, shape: Sequence[int], manifold: Any) -> LatticeTheory:
+        """The same action on other extents, or with another drift."""
+        raise NotImplementedError
+
     def start(self, request: Request, init: Any) -> Chains:
         return LatticeChains(self.shape, self.content, self.terms, request, init)
+
+    def bench(self, request: Request) -> Bench:
+        return LatticeBench(self.shape, self.content, self.terms, request)
+
+    def profile(self) -> Profile:
+        elements = math.prod(self.shape) * self.content.elements
+        drift = traced_drift.nanoseconds(traced_drift.trace_drift(self.manifold))
+        return Profile(elements * (drift + 2 * point_spec(self.manifold).size), self.is_smooth)
+
+    def with_exact_drift(self) -> LatticeTheory:
+        return self.rebuilt(self.shape, self.manifold.with_exact_drift())
+
+    def shrunk(self, degrees_of_freedom: int) -> LatticeTheory:
+        if self.degrees_of_freedom <= degrees_of_freedom:
+            return self
+        most_sites = max(degrees_of_freedom // (self.content.elements * self.manifold.dimension), 1)
+        shape = [min(extent, _LONGEST_SMALL_EXTENT) for extent in self.shape]
+        while math.prod(shape) > most_sites:
+            shape[shape.index(max(shape))] -= 1
+        return self.rebuilt(shape, self.manifold)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from gaugehmc.errors import InputError, finite_number, whole_number
 from gaugehmc.sampler.integrator import Dynamics, integrate
+from gaugehmc.sampler.own_map import OwnMap, OwnMoves
 from gaugehmc.sampler.randomness import Purpose, Stream
-from gaugehmc.sampler.schemes import Schedule, Scheme, name_or_scheme
-from manifolds.protocol import Drift
+from gaugehmc.sampler.schemes import Schedule, Scheme, as_scheme, name_or_scheme, schedule
+from manifolds.protocol import Drift, Manifold
 from manifolds.tracing import Array
 
 
@@ -19,8 +20,8 @@ from manifolds.tracing import Array
 class HMC:
     """Hamiltonian Monte Carlo. What is given is used as given; the step size is tuned otherwise."""
 
-    integrator: Any = "omf4"
-    """"leapfrog", "omf2", "omf4", "force-gradient", a table of weights, or a `Scheme`."""
+    integrator: Any = None
+    """A name ("leapfrog", "omf2", "omf4", "force-gradient"), a table, a `Scheme`, or a function."""
     steps: int | None = None
     length: float | None = None
     """The mean length of a trajectory."""
@@ -28,16 +29,20 @@ class HMC:
     """Each length is uniform within this fraction of the mean. Left out, 0 if `length` is given."""
     target_acceptance: float = 0.8
     """What tuning aims at. Rounding the steps up usually gives more."""
+    allow_bias: bool = False
+    """Lets `sample` use a drift or a map that is not reversible, or that changes volume."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "integrator", name_or_scheme(self.integrator))
+        object.__setattr__(self, "integrator", _normalised(self.integrator))
+        if not isinstance(self.allow_bias, bool):
+            raise InputError(f"allow_bias must be True or False, not {self.allow_bias!r}")
         if self.steps is not None:
             object.__setattr__(self, "steps", whole_number("steps", self.steps, 1))
         for name in ("length", "jitter", "target_acceptance"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, finite_number(name, getattr(self, name)))
-        if self.length is not None and self.length <= 0:
-            raise InputError(f"length must be positive, not {self.length}")
+        if self.length is not None and self.length < 1e-300:
+            raise InputError(f"length must be positive (at least 1e-300), not {self.length}")
         if self.jitter is not None and not 0 <= self.jitter <= 1:
             raise InputError(f"jitter must be between 0 and 1, not {self.jitter}")
         if not 0 < finite_number("target_acceptance", self.target_acceptance) < 1:
@@ -45,15 +50,54 @@ class HMC:
                 f"target_acceptance must be between 0 and 1, not {self.target_acceptance}"
             )
 
+    def on(self, manifold: Manifold) -> HMC:
+        """With the integrator chosen. Fourth order is wasted on a drift of second order."""
+        if isinstance(self.integrator, OwnMap) and "dt" not in self.integrator.wanted:
+            return replace(self, steps=self.steps or 1, length=self.length or 1.0)
+        default = "omf4" if manifold.drift_info.order >= 4 else "leapfrog"
+        return replace(self, integrator=self.integrator or default)
+
+    def moves(self, terms: int) -> Moves:
+        if isinstance(self.integrator, OwnMap):
+            return OwnMoves(self.integrator)
+        return schedule(as_scheme(self.integrator), terms)
+
+    @property
+    def order(self) -> int:
+        """A reversible map is of second order at least."""
+        return 2 if isinstance(self.integrator, OwnMap) else as_scheme(self.integrator).order
+
+    @property
+    def scheme_name(self) -> str:
+        scheme = self.integrator
+        if isinstance(scheme, Scheme):
+            return "nested scheme" if scheme.inner else "own table"
+        return f"own map {scheme.name}" if isinstance(scheme, OwnMap) else scheme
+
     def as_json(self) -> dict[str, Any]:
         scheme = self.integrator
-        return {**vars(self), "integrator": scheme if isinstance(scheme, str) else scheme.as_json()}
+        is_plain = scheme is None or isinstance(scheme, str)
+        return {**vars(self), "integrator": scheme if is_plain else scheme.as_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> HMC:
         scheme = stored["integrator"]
-        integrator = scheme if isinstance(scheme, str) else Scheme.from_json(scheme)
-        return cls(**{**stored, "integrator": integrator})
+        if isinstance(scheme, dict):
+            scheme = (
+                OwnMap(scheme["function"]) if "function" in scheme else Scheme.from_json(scheme)
+            )
+        return cls(**{**stored, "integrator": scheme})
+
+
+def _normalised(integrator: Any) -> str | Scheme | OwnMap | None:
+    if integrator is None or isinstance(integrator, OwnMap):
+        return integrator
+    if callable(integrator):
+        return OwnMap(getattr(integrator, "__name__", type(integrator).__name__), integrator)
+    return name_or_scheme(integrator)
+
+
+Moves: TypeAlias = Schedule | OwnMoves
 
 
 class Setting(NamedTuple):
@@ -86,10 +130,16 @@ class State(NamedTuple):
 
 class Outcome(NamedTuple):
     delta_h: Array
-    """+∞ where a force, the state or an energy was not finite, or a drift failed."""
     accepted: Array
     failure: Array
+    log_jacobian: Array
+    iterations: Array
     length: Array
+
+    @property
+    def surprise(self) -> Array:
+        """Minus the log of the acceptance ratio."""
+        return np.where(np.isfinite(self.delta_h), self.delta_h - self.log_jacobian, np.inf)
 
 
 class System(Dynamics, Protocol):
@@ -105,31 +155,44 @@ class System(Dynamics, Protocol):
     def energy_change(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> Array:
         """ΔH for each chain, between two pairs (potential, kinetic energy)."""
 
-    def project(self, q: Any) -> Any:
-        """Remove the rounding error that would otherwise build up over a long run."""
+    def finish(self, end: Drift) -> Drift:
+        """The end of a trajectory, less the rounding error that would build up over a long run."""
 
     def select(self, accepted: Array, new: State, old: State) -> State: ...
 
 
-def propose(system: System, schedule: Schedule, q: Any, p: Any, dt: Array, steps: Array) -> Drift:
-    """A trajectory and a momentum flip: a map that is its own inverse."""
-    end = integrate(system, schedule, q, p, dt, steps)
-    return end._replace(q=system.project(end.q), p=-end.p)
+def trajectory(system: System, moves: Moves, q: Any, p: Any, dt: Array, steps: Array) -> Drift:
+    if isinstance(moves, OwnMoves):
+        return moves.run(system, q, p, dt, steps)
+    return integrate(system, moves, q, p, dt, steps)
+
+
+class Proposal(NamedTuple):
+    end: Drift
+    potential: Any
+    delta_h: Array
+    """+∞ where a force, the state or an energy was not finite, or a drift failed."""
+
+
+def conclude(system: System, energy: tuple[Any, Any], end: Drift) -> Proposal:
+    """Flip the momenta, which makes a trajectory its own inverse, and compare with the start."""
+    end = system.finish(end)
+    end = end._replace(p=-end.p)
+    potential = system.potential(end.q)
+    # A force that is not finite stays in the momentum, and so shows in the energy.
+    delta_h = system.energy_change(energy, (potential, system.kinetic_energy(end.q, end.p)))
+    is_valid = np.isfinite(delta_h + end.log_jacobian) & (end.failure == 0)
+    return Proposal(end, potential, np.where(is_valid, delta_h, np.inf))
 
 
 def transition(
-    system: System, schedule: Schedule, setting: Setting, state: State, stream: Stream, luck: Luck
+    system: System, moves: Moves, setting: Setting, state: State, stream: Stream, luck: Luck
 ) -> tuple[State, Outcome]:
     p = system.refresh(state.q, stream)
-    before = (state.potential, system.kinetic_energy(state.q, p))
+    energy = (state.potential, system.kinetic_energy(state.q, p))
     length = setting.length * (1 + setting.jitter * luck.stretch)
-    end = propose(system, schedule, state.q, p, length / setting.steps, setting.steps)
-    after = (system.potential(end.q), system.kinetic_energy(end.q, end.p))
-
-    # A force that is not finite stays in the momentum, and so shows in the energy.
-    delta_h = system.energy_change(before, after)
-    is_valid = np.isfinite(delta_h + end.log_jacobian) & (end.failure == 0)
-    delta_h = np.where(is_valid, delta_h, np.inf)
+    path = trajectory(system, moves, state.q, p, length / setting.steps, setting.steps)
+    end, potential, delta_h = conclude(system, energy, path)
     accepted = luck.log_uniform < end.log_jacobian - delta_h + setting.allowance
-    new_state = system.select(accepted, State(end.q, after[0]), state)
-    return new_state, Outcome(delta_h, accepted, end.failure, length)
+    outcome = Outcome(delta_h, accepted, end.failure, end.log_jacobian, end.iterations, length)
+    return system.select(accepted, State(end.q, potential), state), outcome

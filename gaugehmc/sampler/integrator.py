@@ -22,20 +22,16 @@ class Dynamics(Protocol):
         """Drift for the time `amount` with the force as momentum, and leave q as it is."""
 
 
-def _then(before: Drift, move: Drift) -> Drift:
-    """The end of a move, with the first failure and the Jacobian of the whole path."""
-    failure = before.failure + (before.failure == 0) * move.failure
-    return Drift(move.q, move.p, failure, before.log_jacobian + move.log_jacobian)
-
-
 def _kick(system: Dynamics, state: Drift, kicks: Sequence[Kick], times: Array = 1) -> Drift:
-    q, p, failure, log_jacobian = state
+    q, p = state.q, state.p
     for terms, weight, shift in kicks:
         at = q
         if shift is not None:
-            at, _, failure, _ = _then(Drift(q, p, failure), system.displace(q, terms, shift))
+            # Only a force is taken there, so this move's Jacobian is not the trajectory's.
+            state = state.then(system.displace(q, terms, shift)._replace(log_jacobian=0.0))
+            at = state.q
         p = system.kick(at, p, terms, times * weight)
-    return Drift(q, p, failure, log_jacobian)
+    return Drift(q, p, *state[2:])
 
 
 def integrate(
@@ -49,7 +45,7 @@ def integrate(
         times = 1 + (i > 0)
         for kicks, drift in stages:
             state, times = _kick(system, state, kicks, times), 1
-            state = _then(state, system.drift(state.q, state.p, drift))
+            state = state.then(system.drift(state.q, state.p, drift))
         return state
 
     return _kick(system, repeat(steps, step, Drift(q, p)), stages[0].kicks)

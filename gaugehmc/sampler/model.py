@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gaugehmc.errors import InputError
+from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device
-from gaugehmc.sampler.hmc import Outcome, Setting
-from gaugehmc.sampler.randomness import Purpose, Stream
-from gaugehmc.sampler.schemes import Schedule
+from gaugehmc.sampler.hmc import HMC, Moves, Outcome, Proposal, Setting
+from gaugehmc.sampler.randomness import MAX_SEED, Purpose, Stream
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Spec, choose
 
@@ -28,8 +27,15 @@ class Request:
     device: Device
     chains: int
     seed: int
-    schedule: Schedule
+    moves: Moves
     observables: Observables
+
+
+class Profile(NamedTuple):
+    nanoseconds: float
+    """A rough cost of one force and drift. It is counted, not timed, so that checks repeat."""
+    is_smooth: bool
+    """False if the potential may have kinks or jumps."""
 
 
 class Batch(NamedTuple):
@@ -60,6 +66,44 @@ class Chains(Protocol):
         """The state of every chain, in host memory."""
 
 
+class Trip(NamedTuple):
+    """Proposals from given starts."""
+
+    q: Array
+    p: Array
+    unprojected: Array
+    delta_h: Array
+    failure: Array
+    log_jacobian: Array
+    iterations: Array
+
+    @staticmethod
+    def of(proposal: Proposal, unprojected: Array) -> Trip:
+        q, p, *path = proposal.end
+        return Trip(q, p, unprojected, *np.broadcast_arrays(proposal.delta_h, *path))
+
+
+class Bench(Protocol):
+    """A model's own kernels, opened up to be measured.
+
+    States are host arrays (state, site, *manifold.shape). A `Target` has one site.
+    """
+
+    def potential(self, q: Array) -> Array: ...
+
+    def force(self, q: Array) -> Array: ...
+
+    def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip: ...
+
+
+def in_batches(function: Callable[..., Sequence[Array]], width: int, *arrays: Array) -> list[Array]:
+    """A function that takes exactly `width` states, on any number of them."""
+    count = len(arrays[0])
+    rows = (np.arange(start, start + width).clip(max=count - 1) for start in range(0, count, width))
+    results = [function(*(array[chosen] for array in arrays)) for chosen in rows]
+    return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+
+
 @runtime_checkable
 class Model(Protocol):
     manifold: Manifold
@@ -70,11 +114,47 @@ class Model(Protocol):
     identity: dict[str, Any] | None
     """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
 
+    state_shape: tuple[int, ...]
+    boundaries: str
+
     def start(self, request: Request, init: Any) -> Chains: ...
+
+    def bench(self, request: Request) -> Bench: ...
+
+    def profile(self) -> Profile: ...
+
+    def with_exact_drift(self) -> Model: ...
+
+    def shrunk(self, degrees_of_freedom: int) -> Model:
+        """The same theory on a lattice of about this size, or itself if it is no larger."""
 
 
 def blank_outcome(chains: int) -> Outcome:
     return Outcome(*np.zeros((len(Outcome._fields), 1, chains)))
+
+
+def checked_arguments(
+    target: Any, method: Any, observables: Any, seed: Any
+) -> tuple[HMC, Observables, int | None]:
+    """Those that `sample` and `verify` share, with their defaults."""
+    if isinstance(target, type) or not isinstance(target, Model):
+        raise InputError(f"this needs a Target or a lattice theory, not {target!r}")
+    method = HMC() if method is None else method
+    if not isinstance(method, HMC):
+        raise InputError(f"method must be HMC(...), not {method!r}")
+    observables = {} if observables is None else observables
+    if not isinstance(observables, Mapping) or not all(
+        isinstance(name, str) and callable(function) for name, function in observables.items()
+    ):
+        raise InputError("observables must be a dict from names to functions")
+    seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
+    return method.on(target.manifold), observables, seed
+
+
+def require_manifold(manifold: Any) -> Manifold:
+    if isinstance(manifold, type) or not isinstance(manifold, Manifold):
+        raise InputError(f"a target needs a manifold, such as Euclidean(3), not {manifold!r}")
+    return manifold
 
 
 def point_spec(manifold: Manifold) -> Spec:
@@ -83,9 +163,12 @@ def point_spec(manifold: Manifold) -> Spec:
 
 def random_point(manifold: Manifold, stream: Stream, element: Array = 0) -> Array:
     spec = point_spec(manifold)
-    normals = stream.normals(Purpose.START, spec.size, element)
-    ambient = normals if spec.parts == 1 else normals[..., ::2] + 1j * normals[..., 1::2]
-    return manifold.draw(ambient.reshape(ambient.shape[:-1] + spec.shape))
+    return manifold.draw(spec.from_reals(stream.normals(Purpose.START, spec.size, element)))
+
+
+def example_point(manifold: Manifold, which: int = 0) -> Array:
+    """A generic point, to try a user's function on."""
+    return random_point(manifold, Stream(0, np.array([which]), 0))[0]
 
 
 def settle(manifold: Manifold, q: Array) -> tuple[Array, Array]:
@@ -102,9 +185,18 @@ def is_finite(manifold: Manifold, q: Array) -> Array:
     return np.all(np.isfinite(q), axis=tuple(range(-len(manifold.shape), 0)))
 
 
+def as_numbers(init: Any, manifold: Manifold) -> Array:
+    """A user's start as an array. That of a product may be given in parts."""
+    is_plain = isinstance(init, np.ndarray) and init.dtype.names is None
+    try:
+        return np.asarray(init if is_plain else manifold.from_user(init))
+    except ValueError as error:
+        raise InputError(f"init: {error}") from None
+
+
 def start_array(init: Any, manifold: Manifold, shape: tuple[int, ...], chains: int) -> Array:
     """`init`, which is one state or one for each chain, with a leading axis of chains."""
-    values = np.asarray(init)
+    values = as_numbers(init, manifold)
     if not np.can_cast(values.dtype, manifold.dtype, "same_kind"):
         raise InputError(f"init must hold {np.dtype(manifold.dtype)} numbers, not {values.dtype}")
     if values.shape not in (shape, (chains, *shape)):
@@ -116,9 +208,9 @@ def off_manifold_error(manifold: Manifold) -> InputError:
     return InputError(f"init must be finite, and within {MAX_START_DISTANCE} of {manifold}")
 
 
-def observe(name: str, function: Callable[[Array], Any], points: Array) -> Array:
-    """An observable of each point in turn."""
-    return as_observable(name, np.array([function(point) for point in points]))
+def observe(name: str, function: Callable[[Any], Any], manifold: Manifold, states: Array) -> Array:
+    """An observable of each state in turn."""
+    return as_observable(name, np.array([function(manifold.to_user(q)) for q in states]))
 
 
 def as_observable(name: str, values: Array) -> Array:

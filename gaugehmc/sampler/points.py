@@ -9,18 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.jit import At, Codec, Direct, Grid, Row, Stencil, plain_codec
-from gaugehmc.jit.direct import HostMemory
+from gaugehmc.jit import At, Codec, Device, Direct, Grid, Row, Stencil, plain_codec
 from gaugehmc.sampler import model
-from gaugehmc.sampler.hmc import Outcome, Setting, State, System, draw_luck, transition
-from gaugehmc.sampler.model import Batch, Request
+from gaugehmc.sampler.hmc import (
+    Outcome,
+    Setting,
+    State,
+    System,
+    conclude,
+    draw_luck,
+    trajectory,
+    transition,
+)
+from gaugehmc.sampler.model import Batch, Request, Trip
 from gaugehmc.sampler.randomness import Purpose, Stream
+from gaugehmc.sampler.schemes import Schedule
+from gaugehmc.sampler.traced_drift import python_device
 from manifolds.protocol import Drift, Manifold
-from manifolds.tracing import Array, Function, Spec, TraceError, choose
+from manifolds.tracing import Array, Function, Spec, choose, faithful, is_tracing
 
 _MAX_BATCH = 512
 _NUMBERS_PER_BATCH = 2**20
 _START_ATTEMPTS = 100
+_BENCH_WIDTH = 256
 
 
 class Term(NamedTuple):
@@ -34,6 +45,12 @@ class PointSystem(System):
 
     manifold: Manifold
     terms: Sequence[Term]
+    traced_drift: Function | None = None
+    """None if the system runs on numbers only."""
+
+    def device(self, request: Request) -> Device:
+        compiles = self.traced_drift is not None and isinstance(request.moves, Schedule)
+        return request.device if compiles else python_device(request.device)
 
     def force(self, q: Array, terms: Sequence[int]) -> Array:
         return self.manifold.force(q, sum(self.terms[i].gradient(q) for i in terms))
@@ -42,6 +59,9 @@ class PointSystem(System):
         return p + dt * self.force(q, terms)
 
     def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+        # A large drift is compiled once, and not for each stage of the scheme.
+        if is_tracing() and self.traced_drift and not self.traced_drift.inline:
+            return self.traced_drift(q, p, dt)
         return self.manifold.drift(q, p, dt)
 
     def displace(self, q: Array, terms: Sequence[int], amount: Array) -> Drift:
@@ -61,26 +81,24 @@ class PointSystem(System):
     def energy_change(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> Array:
         return (after[0] - before[0]) + (after[1] - before[1])
 
-    def project(self, q: Array) -> Array:
-        return self.manifold.project(q)
+    def finish(self, end: Drift) -> Drift:
+        return end._replace(q=self.manifold.project(end.q))
 
     def select(self, accepted: Array, new: State, old: State) -> State:
         return choose(accepted, new, old)
 
 
 class PointChains:
-    def __init__(self, system: PointSystem, request: Request, init: Any, is_traced: bool) -> None:
-        if not is_traced and not isinstance(request.device, HostMemory):
-            raise InputError("a target with value_and_grad runs on the CPU only")
+    def __init__(self, system: PointSystem, request: Request, init: Any) -> None:
         self._system, self._request = system, request
-        self._grid = grid = Grid(request.device if is_traced else Direct(), request.chains)
+        self._grid = grid = Grid(system.device(request), request.chains)
         spec = model.point_spec(system.manifold)
         record_size = 1 + len(Outcome._fields)
         per_draw = spec.size + record_size
         self.batch_size = min(max(_NUMBERS_PER_BATCH // (per_draw * request.chains), 1), _MAX_BATCH)
         grid.reserve(per_draw * (self.batch_size + 1))
         self._observables = {
-            name: _batched(name, f, spec) for name, f in request.observables.items()
+            name: _batched(name, f, system.manifold) for name, f in request.observables.items()
         }
         self._fields = {
             "q": grid.field(plain_codec(spec)),
@@ -111,7 +129,7 @@ class PointChains:
         stream = Stream(seed, position[..., 0], first + row)
         state, outcome = transition(
             self._system,
-            self._request.schedule,
+            self._request.moves,
             Setting(*rest),
             State(q, potential),
             stream,
@@ -170,10 +188,48 @@ class PointChains:
         return self._grid.download(self._fields["q"])[:, 0]
 
 
-def _batched(name: str, function: Callable[[Array], Any], spec: Spec) -> Callable[[Array], Array]:
+def _batched(
+    name: str, function: Callable[[Any], Any], manifold: Manifold
+) -> Callable[[Array], Array]:
     """An observable of many points: all at once if it can be traced, and else one by one."""
     try:
-        traced = Function(function, spec)
-    except (TraceError, TypeError, AttributeError, ValueError):
-        return lambda points: model.observe(name, function, points.copy())
+        traced = faithful(lambda q: function(manifold.to_user(q)), model.example_point(manifold))
+    except Exception:
+        return lambda points: model.observe(name, function, manifold, points.copy())
     return lambda points: model.as_observable(name, np.asarray(traced(points)))
+
+
+class PointBench:
+    def __init__(self, system: PointSystem, request: Request) -> None:
+        self._system, self._moves = system, request.moves
+        self._grid = grid = Grid(system.device(request), _BENCH_WIDTH)
+        codec = plain_codec(model.point_spec(system.manifold))
+        self._fields = {name: grid.field(codec) for name in Trip._fields[:3]}
+        self._fields |= {name: grid.field(plain_codec(Spec())) for name in Trip._fields[3:]}
+        row = Row([At("q"), At("p")], [At(name) for name in Trip._fields])
+        self._sweep = grid.sweep(Stencil(self._trip, [row]))
+
+    def _trip(self, q: Array, p: Array, dt: Array, steps: Array) -> Trip:
+        system = self._system
+        energy = (system.potential(q), system.kinetic_energy(q, p))
+        path = trajectory(system, self._moves, q, p, dt, steps)
+        return Trip.of(conclude(system, energy, path), path.q)
+
+    def potential(self, q: Array) -> Array:
+        return self._system.potential(q[:, 0])
+
+    def force(self, q: Array) -> Array:
+        return self._system.force(q[:, 0], range(len(self._system.terms)))[:, None]
+
+    def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip:
+        def launch(*start: Array) -> Sequence[Array]:
+            for name, values in zip("qp", start, strict=True):
+                self._grid.upload(self._fields[name], values)
+            self._sweep(dt, steps, **self._fields)
+            return [self._grid.download(field)[:, 0] for field in self._fields.values()]
+
+        if isinstance(self._grid.device, Direct):
+            trip: Sequence[Array] = self._trip(q[:, 0], p[:, 0], dt, steps)
+        else:
+            trip = model.in_batches(launch, _BENCH_WIDTH, q, p)
+        return Trip._make([*(state[:, None] for state in trip[:3]), *trip[3:]])

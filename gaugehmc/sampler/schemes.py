@@ -26,6 +26,8 @@ class Scheme:
     table: Sequence[Any]
     shifts: Sequence[Any] = ()
     """None, or one for each kick."""
+    order: int = 2
+    """The order that `verify` expects of it."""
     inner: Scheme | None = None
     inner_steps: int = 1
 
@@ -45,6 +47,9 @@ class Scheme:
                 raise InputError(f"an integrator's {name} must add up to 1, not {sum(weights)}")
         if len(self.shifts) not in (0, len(kicks)):
             raise InputError(f"an integrator with {len(kicks)} kicks needs as many shifts")
+        if self.shifts and self.shifts[0]:
+            raise InputError("the first and last kick cannot have a shift")
+        whole_number("an integrator's order", self.order, 1)
         whole_number("the number of inner steps", self.inner_steps, 1)
         if self.drifts > _MAX_DRIFTS_PER_STEP:
             raise InputError(f"one step may have at most {_MAX_DRIFTS_PER_STEP} drifts")
@@ -62,6 +67,7 @@ class Scheme:
         return {
             "table": [float(weight) for weight in self.table],
             "shifts": [float(shift) for shift in self.shifts],
+            "order": int(self.order),
             "inner": self.inner and self.inner.as_json(),
             "inner_steps": int(self.inner_steps),
         }
@@ -83,7 +89,7 @@ def _omf4() -> Scheme:
         -0.03230286765269967,
     )
     half = [k1, d1, k2, d2, 1 / 2 - k1 - k2]
-    return Scheme([*half, 1 - 2 * (d1 + d2), *reversed(half)])
+    return Scheme([*half, 1 - 2 * (d1 + d2), *reversed(half)], order=4)
 
 
 _LAMBDA = 0.1931833275037836
@@ -93,7 +99,7 @@ SCHEMES = {
     "leapfrog": Scheme([Fraction(1, 2), Fraction(1), Fraction(1, 2)]),
     "omf2": Scheme([_LAMBDA, 1 / 2, 1 - 2 * _LAMBDA, 1 / 2, _LAMBDA]),
     "omf4": _omf4(),
-    "force-gradient": Scheme([1 / 6, 1 / 2, 2 / 3, 1 / 2, 1 / 6], shifts=[0, 1 / 24, 0]),
+    "force-gradient": Scheme([1 / 6, 1 / 2, 2 / 3, 1 / 2, 1 / 6], shifts=[0, 1 / 24, 0], order=4),
 }
 
 
@@ -117,7 +123,9 @@ def nested(outer: Any, inner: Any, steps: int = 1) -> Scheme:
     """`outer`, with each of its drifts replaced by `steps` steps of `inner`, which may nest too."""
     if as_scheme(outer).inner is not None:
         raise InputError("nest from the inside: nested(a, nested(b, c))")
-    return dataclasses.replace(as_scheme(outer), inner=as_scheme(inner), inner_steps=steps)
+    outer, inner = as_scheme(outer), as_scheme(inner)
+    order = min(outer.order, inner.order)
+    return dataclasses.replace(outer, order=order, inner=inner, inner_steps=steps)
 
 
 class Kick(NamedTuple):
@@ -157,6 +165,10 @@ class Schedule:
             return sum(2 if kick.shift else 1 for kick in stage.kicks)
 
         return steps * sum(map(count, self.stages)) + count(self.stages[0])
+
+    @property
+    def forces_per_step(self) -> int:
+        return max(self.force_evaluations(2) - self.force_evaluations(1), 1)
 
     @property
     def has_shifts(self) -> bool:

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gaugehmc.sampler.hmc import HMC, Setting
+from gaugehmc.sampler.hmc import HMC, Moves, Setting
 from gaugehmc.sampler.model import Batch, Model
-from gaugehmc.sampler.schemes import Schedule
 
 MAX_TUNED_STEPS = 1024
 
@@ -52,10 +51,17 @@ class WarmupState:
 class Warmup:
     """With `trajectories=None`, the first stage doubles until the potential stops drifting."""
 
-    def __init__(self, model: Model, method: HMC, schedule: Schedule, trajectories: int | None):
+    def __init__(
+        self,
+        model: Model,
+        method: HMC,
+        moves: Moves,
+        trajectories: int | None,
+        forgiving: bool = True,
+    ) -> None:
         self._method = method
-        self._stages = len(schedule.stages)
-        self._freedoms = model.degrees_of_freedom
+        self._stages = moves.forces_per_step
+        self._freedoms = model.degrees_of_freedom if forgiving else 0
         free_jitter = model.default_jitter if method.length is None else 0.0
         self._jitter = free_jitter if method.jitter is None else method.jitter
         self._length = method.length or 1.0
@@ -95,7 +101,7 @@ class Warmup:
         """Learn from one trajectory of every chain."""
         state = self.state
         if not self._is_fixed:
-            self._tune(np.abs(batch.outcome.delta_h))
+            self._tune(np.abs(batch.outcome.surprise))
         if state.done >= state.forgiving:
             state.log_step_total += state.log_step
         elif state.doublings_left:

@@ -133,6 +133,12 @@ class RunWriter:
         except filelock.Timeout:
             raise InputError(f"another process is running in {path}") from None
         self.manifest = read_manifest(path) if (path / _MANIFEST).exists() else None
+        with reading(path):
+            # A run that kept nothing, and cannot go on, is no loss.
+            if self.manifest and not (
+                self.manifest["trajectories"] or self.manifest["settings"]["physics"]
+            ):
+                self.manifest = None
 
     @property
     def stored_seed(self) -> int:
@@ -146,7 +152,9 @@ class RunWriter:
         with reading(self.path):
             stored, wanted = _flattened(self.manifest["settings"]), _flattened(settings)
         if settings["physics"] is None:
-            raise InputError(f"{self.path} already holds a run, and only a lattice run can go on")
+            raise InputError(
+                f"{self.path} already holds a run, and one with functions of your own cannot go on"
+            )
         for key in wanted | stored:
             # "target" only describes the physics, in words that may change.
             if key != "target" and stored.get(key) != wanted.get(key):

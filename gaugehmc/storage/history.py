@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import psutil
 
 from gaugehmc.errors import InputError
+from gaugehmc.jit.memory import free_host_memory
 from gaugehmc.run import Run
 from gaugehmc.sampler.hmc import HMC
 from gaugehmc.sampler.model import Batch
+from manifolds.product import Product
+from manifolds.protocol import Failure, Manifold
 from manifolds.tracing import Array
 
 DIVERGENCE = 1000.0
@@ -31,10 +33,13 @@ def columns_of(
     stats = {
         "delta_h": outcome.delta_h,
         "accepted": outcome.accepted != 0,
-        "divergent": outcome.delta_h > DIVERGENCE,
+        "divergent": (outcome.delta_h > DIVERGENCE) & (outcome.failure == 0),
         "non_finite": np.isinf(outcome.delta_h) & (outcome.failure == 0),
         "force_evaluations": np.full(outcome.delta_h.shape, forces, np.int64),
         "length": outcome.length,
+        "failure": np.minimum(outcome.failure, Failure.OTHER).astype(np.int64),
+        "solver_iterations": outcome.iterations.astype(np.int64),
+        "log_jacobian": outcome.log_jacobian.astype(float),
     }
     count = len(outcome.delta_h)
     return {
@@ -50,7 +55,7 @@ class History:
 
     def __init__(self, example: Columns, capacity: int) -> None:
         row_bytes = sum(x.itemsize * int(np.prod(x.shape[1:])) for x in example.values())
-        needed, free = capacity * row_bytes, psutil.virtual_memory().available
+        needed, free = capacity * row_bytes, free_host_memory()
         if needed > free:
             raise InputError(
                 f"{capacity} draws would need {needed / 1e9:.3g} GB of memory, "
@@ -72,6 +77,30 @@ class History:
         return {name: room[: self.length] for name, room in self._room.items()}
 
 
+def parts_of(manifold: Manifold) -> list[Any] | None:
+    """How the numbers of a product's point divide: [name, parts or type, shape] for each part."""
+    if not isinstance(manifold, Product):
+        return None
+    return [
+        [name, parts_of(part), []]
+        if isinstance(part, Product)
+        else [name, np.dtype(part.dtype).str, list(part.shape)]
+        for name, part in manifold.parts.items()
+    ]
+
+
+def _record_type(parts: Any) -> np.dtype[Any]:
+    if isinstance(parts, str):
+        return np.dtype(parts)
+    return np.dtype([(name, _record_type(kind), tuple(shape)) for name, kind, shape in parts])
+
+
+def _in_parts(points: Array | None, parts: list[Any] | None) -> Array | None:
+    if points is None or parts is None:
+        return points
+    return points.view(_record_type(parts))[..., 0].view(np.recarray)
+
+
 def as_run(
     columns: Columns, settings: Mapping[str, Any], method: HMC, warmup: int, final: Array
 ) -> Run:
@@ -85,7 +114,9 @@ def as_run(
         warmup=warmup,
         observables=group("observables/"),
         stats=group("stats/"),
-        draws=columns["draws"].swapaxes(0, 1) if "draws" in columns else None,
-        final=final,
+        draws=_in_parts(columns["draws"].swapaxes(0, 1), settings["parts"])
+        if "draws" in columns
+        else None,
+        final=_in_parts(final, settings["parts"]),
         seconds=columns["seconds"],
     )

@@ -1,6 +1,6 @@
 """Records NumPy code about one point as a graph of scalars, to derive, batch or compile it."""
 
-from manifolds.tracing.functions import Function, grad, real_number, value_and_grad
+from manifolds.tracing.functions import Function, faithful, grad, real_number, value_and_grad
 from manifolds.tracing.graph import Array, TraceError, is_tracing
 from manifolds.tracing.loops import choose, repeat, sum_over, tabulate, while_loop
 from manifolds.tracing.memory import Data, Scratch
@@ -16,6 +16,7 @@ __all__ = [
     "TraceError",
     "Tracer",
     "choose",
+    "faithful",
     "grad",
     "is_tracing",
     "real_number",

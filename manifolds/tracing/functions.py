@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +19,7 @@ from manifolds.tracing.walker import Rebuilder
 
 MAX_INLINED = 1500
 """A function of more operations than this is compiled once and called."""
+_TYPICAL_TURNS = 3
 
 
 class Subroutine:
@@ -30,6 +33,11 @@ class Subroutine:
         self.size = len(nodes)
         self.data = tuple(node for node in nodes if node.op == "data")
         self.arguments = self.inputs + self.data
+
+    @functools.cached_property
+    def operations(self) -> collections.Counter[str]:
+        """About how often each operation runs in one call."""
+        return _count_operations(self.outputs, self.inputs)
 
     def inline(self, args: Sequence[Node]) -> list[Node]:
         return Rebuilder().walk(self.outputs, dict(zip(self.inputs, args, strict=True)))
@@ -51,6 +59,24 @@ class Subroutine:
         return [*bars, *(None for _ in self.data)]
 
 
+def _count_operations(outputs: Sequence[Node], known: Sequence[Node]) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for node in graph.schedule(outputs, set(known)):
+        if node.op == "loop":
+            turns = _TYPICAL_TURNS if node.attr.masked else node.args[0].attr or _TYPICAL_TURNS
+            body = _count_operations(node.attr.updates, node.attr.captured)
+            counts.update({op: turns * count for op, count in body.items()})
+        elif node.op == "call":
+            counts.update(node.attr.operations)
+        elif node.op == "matmul":
+            counts["fma"] += (
+                node.attr.rows * node.attr.inner * node.attr.columns * node.attr.parts**2
+            )
+        else:
+            counts[node.op] += 1
+    return counts
+
+
 class Function:
     """A function of one point's arrays, traced once.
 
@@ -67,6 +93,12 @@ class Function:
             self.result_specs = trees.map_tree(trees.spec_of, result)
             self.subroutine = Subroutine(inputs, trees.flatten(self.result_specs, result))
         self.inline = self.subroutine.size <= MAX_INLINED if inline is None else inline
+
+    def inlined(self) -> Function:
+        """The same function, joining a trace operation for operation whatever its size."""
+        other = copy.copy(self)
+        other.inline = True
+        return other
 
     def __call__(self, *args: Array) -> Any:
         if not graph.is_tracing():
@@ -94,14 +126,50 @@ class Function:
         return trees.map_tree(assemble, self.result_specs)
 
 
-def real_number(value: Any) -> Tracer:
-    """`value` as one traced real number, or an error that says what it is instead."""
-    tracer = Tracer(value)
-    if tracer.size != 1:
-        raise TraceError(f"expected one number, not an array of shape {tracer.shape}")
-    if tracer.dtype.kind == "c":
+def faithful(function: Callable[..., Any], *examples: Array) -> Function:
+    """A user's function traced, and seen to give on the examples what it gives without tracing.
+
+    That catches what a trace cannot: random numbers, hidden state, and any corner of NumPy that
+    the tracer imitates wrongly.
+    """
+    examples = tuple(map(np.asarray, examples))
+
+    def on_numbers() -> list[Array]:
+        with np.errstate(all="ignore"):
+            return trees.leaves(function(*(example.copy()[()] for example in examples)))
+
+    try:
+        traced = Function(function, *(Spec(example.shape, example.dtype) for example in examples))
+    except TraceError:
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        on_numbers()  # a plain mistake is best reported as NumPy reports it
+        raise TraceError(
+            f"the function runs on numbers but cannot be traced ({error}): build arrays with "
+            "np.stack or np.zeros_like, and index with a traced integer through Data"
+        ) from error
+    try:
+        expected = on_numbers()
+    except TraceError:
+        return traced  # it uses something, such as scratch memory, that exists only in a trace
+    for plain, recorded in zip(expected, trees.leaves(traced(*examples)), strict=True):
+        plain = np.reshape(plain, recorded.shape)
+        if not (np.isclose(recorded, plain, rtol=1e-6, atol=1e-6) | ~np.isfinite(plain)).all():
+            raise TraceError(
+                f"the function gives {plain} on numbers but {recorded} when traced: it must not "
+                "be random or keep state, and should build arrays with np.stack, not np.array"
+            )
+    return traced
+
+
+def real_number(value: Any) -> Array:
+    """`value` as one real number, or an error that says what it is instead."""
+    array = Tracer(value) if graph.is_tracing() else np.asarray(value)
+    if array.size != 1:
+        raise TraceError(f"expected one number, not an array of shape {array.shape}")
+    if array.dtype.kind == "c":
         raise TraceError("expected a real number, not a complex one: take .real")
-    return tracer.reshape(()).astype(float)
+    return array.reshape(()).astype(float)
 
 
 def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Array, Array]]:

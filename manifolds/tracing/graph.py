@@ -2,7 +2,7 @@
 
 Nodes are immutable and numbered in order of creation, which is a valid order of evaluation.
 Sums of products become explicit `fma` nodes here and nowhere else, so that a formula rounds alike
-in every kernel that holds it. Zeros and ones are folded: 0·x is 0 even where x is not finite.
+in every kernel that holds it. Zeros and ones are folded: 0·x and x - x are 0 for any x.
 """
 
 from __future__ import annotations
@@ -266,8 +266,9 @@ def add(a: Node, b: Node) -> Node:
     if equals(a, 0) or equals(b, 0):
         return a if equals(b, 0) else b
     (a_negative, x), (b_negative, y) = _signed(a), _signed(b)
-    # Fusing one side of xy - xy would leave its rounding error in place of zero.
-    if a.kind is Kind.REAL and x is not y:
+    if x is y and a_negative != b_negative:
+        return cast(constant(0), a.kind)
+    if a.kind is Kind.REAL:
         for negative, term, rest in ((b_negative, y, a), (a_negative, x, b)):
             if term.op == "mul":
                 left, right = term.args

@@ -15,9 +15,13 @@ from manifolds.tracing.tracer import Tracer, elementwise
 from manifolds.tracing.trees import Spec
 
 
+def _from_end(index: Array, rows: int) -> Array:
+    return np.where(index < 0, index + rows, index)
+
+
 def _row_start(index: Array, rows: int, row_size: int) -> Node:
     """Where a row begins. An index out of range is clamped, since a kernel cannot raise."""
-    (node,) = Spec((), np.int64).nodes(np.minimum(np.maximum(index, 0), rows - 1))
+    (node,) = Spec((), np.int64).nodes(np.minimum(np.maximum(_from_end(index, rows), 0), rows - 1))
     return node * row_size
 
 
@@ -35,9 +39,12 @@ class Data:
     def __len__(self) -> int:
         return len(self.values)
 
+    def __iter__(self) -> Iterator[Array]:
+        return (self[i] for i in range(len(self)))
+
     def __getitem__(self, index: Array) -> Array:
         if not graph.is_tracing():
-            return self.values[np.clip(index, 0, len(self) - 1)]
+            return self.values[np.clip(_from_end(index, len(self)), 0, len(self) - 1)]
         row = Spec(self.values.shape[1:])
         node = self._node or products.data_node(self.values)
         return _read_row(node, _row_start(index, len(self), row.size), row)

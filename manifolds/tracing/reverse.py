@@ -17,7 +17,8 @@ def _inverse(a: Node) -> Node:
 
 
 def _pow_partials(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    return b * call("pow", a, b - 1), y * call("log", a)
+    is_zero = scalars.compare("eq", y, constant(0.0))
+    return b * call("pow", a, b - 1), graph.select(is_zero, y, y * call("log", a))
 
 
 # The partial derivatives of y = op(a, …) by each argument.
@@ -91,6 +92,8 @@ def _through_sum(node: Node, flows: dict[int, Node], active: set[Node]) -> list[
     loop: regions.Loop = node.attr
     if loop.terms is None:
         raise TraceError("of the loops, only sum_over has a derivative: unroll this one in Python")
+    if any(captured.kind is Kind.SCRATCH for captured in loop.captured):
+        raise TraceError("a sum that reads scratch memory has no derivative")
     inputs = [captured for captured in loop.captured if captured in active]
     terms = [loop.terms[i] for i in flows]
     partials = pullback(terms, list(flows.values()), inputs, loop.captured)

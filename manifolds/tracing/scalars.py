@@ -146,7 +146,9 @@ def power(a: Scalar, b: Scalar) -> Scalar:
         if b.attr == 0.5:
             return real_function("sqrt", a)
         if abs(b.attr) <= 64 and b.attr == int(b.attr):
-            result = _integer_power(a, abs(int(b.attr)))
+            result = _integer_power(a, abs(int(b.attr))) * cast(
+                constant(1), max(a.real.kind, b.kind)
+            )
             return result if b.attr >= 0 else divide(constant(1.0), result)
     return real_function("pow", a, b)
 
@@ -158,9 +160,14 @@ def _integer_power(a: Scalar, exponent: int) -> Scalar:
     return half * half * a if exponent % 2 else half * half
 
 
+def root_of_square(a: Scalar) -> Scalar:
+    """The square root in a norm. At zero its gradient is 0, as that of |x| is, and not NaN."""
+    return where(compare("eq", a, constant(0)), constant(0.0), real_function("sqrt", a))
+
+
 def absolute(a: Scalar) -> Scalar:
     if isinstance(a, Complex):
-        return real_function("sqrt", (a * a.conjugate()).real)
+        return root_of_square((a * a.conjugate()).real)
     return real_function("fabs", a) if a.kind is Kind.REAL else maximum(a, -a)
 
 

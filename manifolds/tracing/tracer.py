@@ -34,7 +34,28 @@ def entries_of(value: Any) -> Scalars:
     """Any array, number or nested list, as an array of traced scalars."""
     if isinstance(value, Tracer):
         return value.entries
-    return _map(_entry, np.asarray(value, dtype=object))
+    if isinstance(value, np.matrix | np.ma.MaskedArray):
+        raise TraceError(f"a {type(value).__name__} cannot be traced: use a plain array")
+    if isinstance(value, list | tuple) and any(isinstance(x, Tracer | list | tuple) for x in value):
+        return _of_one_type(np.stack([entries_of(part) for part in value]))
+    return _of_one_type(_map(_entry, np.asarray(value, dtype=object)))
+
+
+def _of_one_type(entries: Scalars) -> Scalars:
+    """As in NumPy, where mixing promotes every entry."""
+    kinds = {entry.kind if isinstance(entry, graph.Node) else None for entry in entries.flat}
+    if len(kinds) < 2:
+        return entries
+    return _cast(entries, complex if None in kinds else graph.DTYPES[max(filter(None, kinds))])
+
+
+def _cast(entries: Scalars, dtype: Any) -> Scalars:
+    code = np.dtype(dtype).kind
+    if code == "c":
+        return _map(lambda a: a if isinstance(a, Complex) else Complex(a, a.imag), entries)
+    if code not in _KINDS:
+        raise TraceError(f"numbers of type {np.dtype(dtype)} cannot be traced")
+    return _map(lambda a: graph.cast(a.real, _KINDS[code]), entries)
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -76,11 +97,17 @@ class Tracer(NDArrayOperatorsMixin):
 
     @property
     def real(self) -> Tracer:
-        return elementwise(operator.attrgetter("real"), self)
+        return self._part("real") if self.dtype.kind == "c" else self
 
     @property
     def imag(self) -> Tracer:
-        return elementwise(operator.attrgetter("imag"), self)
+        return self._part("imag")
+
+    def _part(self, name: str) -> Tracer:
+        # NumPy's would be a view, so a write to this copy must not pass in silence.
+        part = elementwise(operator.attrgetter(name), self)
+        part.entries.flags.writeable = False
+        return part
 
     @property
     def T(self) -> Tracer:
@@ -103,10 +130,7 @@ class Tracer(NDArrayOperatorsMixin):
         return self._sharing(self.entries.flatten())
 
     def astype(self, dtype: Any) -> Tracer:
-        code = np.dtype(dtype).kind
-        if code == "c":
-            return elementwise(lambda a: Complex(a.real, a.imag), self)
-        return elementwise(lambda a: graph.cast(a.real, _KINDS[code]), self)
+        return self._sharing(_cast(self.entries, dtype))
 
     def view(self, dtype: Any) -> Tracer:
         """The same 64 bits, as an integer or as a real number."""
@@ -130,8 +154,14 @@ class Tracer(NDArrayOperatorsMixin):
         return self._sharing(self.entries[_plain_index(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        entries = entries_of(value)
+        entries = _cast(entries_of(value), self._sharing(self.entries.flat[:1]).dtype)
         self.entries[_plain_index(key)] = entries if entries.ndim else entries.item()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Scalars:
+        """For `np.array([x, y])`. NumPy would take the `.imag` of such an array to be zero."""
+        if self.dtype.kind == "c" or dtype not in (None, object):
+            raise TraceError("np.array cannot hold these traced values: use np.stack")
+        return np.fromiter(map(self._sharing, self.entries.flat), object).reshape(self.shape)
 
     def __bool__(self) -> NoReturn:
         raise TraceError("Python cannot branch on a traced value: use np.where(condition, a, b)")
@@ -167,7 +197,7 @@ class Tracer(NDArrayOperatorsMixin):
             raise TraceError(f"{function.__module__}.{function.__name__} cannot be traced")
         result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
         if isinstance(result, list | tuple):
-            return [Tracer(part) for part in result]
+            return [self._sharing(part) if function in _VIEWS else Tracer(part) for part in result]
         if function in _VIEWS:
             return self._sharing(result)
         return Tracer(result)
@@ -236,7 +266,9 @@ def _norm(a: Tracer, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     is_vector = a.ndim == 1 or isinstance(axis, int)
     if ord not in (None, 2 if is_vector else "fro"):
         raise TraceError("of the norms, only the Euclidean and Frobenius ones can be traced")
-    return np.sqrt(_sum((a * a.conj()).real, axis, keepdims=keepdims))
+    return elementwise(
+        scalars.root_of_square, _sum((a * a.conj()).real * 1.0, axis, keepdims=keepdims)
+    )
 
 
 def _dot(a: Any, b: Any) -> Tracer:
@@ -282,12 +314,12 @@ _COMPOSED: dict[Any, Callable[..., Any]] = {
 # NumPy's own code serves for these: they only move entries, or add and multiply them.
 _VIEWS = {
     *(np.broadcast_to, np.diagonal, np.expand_dims, np.flip, np.matrix_transpose, np.moveaxis),
-    *(np.ravel, np.reshape, np.squeeze, np.swapaxes, np.transpose),
+    *(np.ravel, np.reshape, np.squeeze, np.swapaxes, np.transpose, np.atleast_1d, np.split),
 }
 _REARRANGING = {
     *_VIEWS,
-    *(np.append, np.atleast_1d, np.broadcast_arrays, np.concatenate, np.copy, np.diag, np.hstack),
-    *(np.repeat, np.roll, np.split, np.stack, np.take, np.tile, np.tril, np.triu, np.vstack),
+    *(np.append, np.broadcast_arrays, np.concatenate, np.copy, np.diag, np.hstack),
+    *(np.repeat, np.roll, np.stack, np.take, np.tile, np.tril, np.triu, np.vstack),
 }
 _POLYNOMIAL = {
     *(np.cumprod, np.cumsum, np.diff, np.einsum, np.inner, np.kron, np.outer, np.tensordot),

@@ -50,6 +50,16 @@ class Spec:
         """The number of nodes: two for each complex entry."""
         return math.prod(self.shape) * self.parts
 
+    def to_reals(self, value: Array) -> Array:
+        """Arrays with any leading batch axes, as `size` real numbers each."""
+        batch = value.shape[: value.ndim - len(self.shape)]
+        pairs = np.stack([value.real, value.imag], axis=-1) if self.parts == 2 else value
+        return pairs.reshape(*batch, self.size)
+
+    def from_reals(self, numbers: Array) -> Array:
+        flat = numbers if self.parts == 1 else numbers[..., ::2] + 1j * numbers[..., 1::2]
+        return flat.reshape(numbers.shape[:-1] + self.shape)
+
     def variables(self, varying: bool = True) -> list[Node]:
         return [graph.variable(self.kind, varying) for _ in range(self.size)]
 

@@ -1,0 +1,1 @@
+"""Measurements that tell an exact sampler from a biased one."""

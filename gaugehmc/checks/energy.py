@@ -1,0 +1,89 @@
+"""The order of ΔH in the step size, and ⟨exp(-ΔH)⟩ = 1."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from gaugehmc.analysis.estimates import estimate
+from gaugehmc.checks.report import FAIL, INCONCLUSIVE, PASS, Measure, judged
+from gaugehmc.checks.subject import EPS, Subject, counted
+from gaugehmc.sampler.hmc import Outcome
+from gaugehmc.sampler.own_map import OwnMoves
+from manifolds.tracing import Array
+
+_HALVINGS = 7
+_SLACK = 0.4
+_ROUNDINGS = 300
+# T maps the proposals with |ΔH| under a bound onto themselves, so the identity holds among those
+# alone. That takes the heavy tail off the average.
+_BOUND = 3.0
+_SIGMAS = 4.5
+_LEAST_TRAJECTORIES = 200
+_WEAK = 0.05
+
+
+def _typical_error(subject: Subject, q: Array, p: Array, dt: float, steps: int) -> float:
+    trip = subject.bench.propose(q, p, dt, steps)
+    sizes = np.minimum(np.abs(trip.delta_h), np.abs(trip.delta_h - trip.log_jacobian))
+    return float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else np.inf
+
+
+def check_order(subject: Subject) -> Measure:
+    """Halve the step at a fixed length, until ΔH falls as it should or is lost in rounding."""
+    sampler, what = subject.sampler, "order of ΔH"
+    if isinstance(sampler.moves, OwnMoves) and "dt" not in sampler.moves.wanted:
+        return Measure(what, INCONCLUSIVE, note="the map takes no step size")
+    expected = min(sampler.method.order, subject.manifold.drift_info.order)
+    steps = min(subject.steps, 2)
+    q, p = next(subject.starts(sampler.affordable(0.3, 3, 256, steps=steps * 2**_HALVINGS)))
+    energy = np.abs(subject.bench.potential(q)) + np.abs(subject.kinetic_energy(q, p))
+    # Rounding the position moves the energy too, most of all in a narrow well far from 0.
+    energy = energy + np.sum(np.abs(q * subject.bench.force(q)).reshape(len(q), -1), axis=1)
+    rounding = _ROUNDINGS * EPS * np.median(energy) / np.sqrt(q.shape[1])
+
+    errors: list[float] = []
+    for halvings in range(_HALVINGS + 1):
+        error = _typical_error(subject, q, p, subject.dt / 2**halvings, steps * 2**halvings)
+        if error < rounding:
+            return Measure(
+                "|ΔH|",
+                PASS,
+                error,
+                rounding,
+                f"at rounding level, with the step over {2**halvings}",
+            )
+        errors.append(error)
+        orders = -np.diff(np.log2(errors[-3:]))
+        # Twice in a row, and alike: ΔH also falls steeply just below the limit of stability.
+        if len(orders) == 2 and orders.min() > expected - _SLACK and np.ptp(orders) < _SLACK:
+            break
+    note = f"the scheme and the drift should give {expected:g}"
+    measure = Measure(what, PASS, float(orders[-1]), expected - _SLACK, note, is_floor=True)
+    if measure.figure >= measure.threshold:
+        return measure
+    if not sampler.profile.is_smooth or not np.isfinite(measure.figure):
+        return dataclasses.replace(
+            measure, status=INCONCLUSIVE, note=f"{note}, if the potential has no kink"
+        )
+    return dataclasses.replace(measure, status=FAIL)
+
+
+def check_identity(outcome: Outcome) -> Measure:
+    """From chains in equilibrium, with the axes (trajectory, chain)."""
+    what, surprise = "|⟨exp(-ΔH)⟩ - 1|", outcome.surprise
+    inside, failed = np.abs(surprise) < _BOUND, outcome.failure != 0
+    note = f"{inside.sum()} trajectories" + counted(
+        (failed.sum(), "more were rejected by a solver"),
+        ((~inside & ~failed).sum(), f"more had |ΔH| over {_BOUND:g}"),
+    )
+    if inside.sum() < _LEAST_TRAJECTORIES:
+        return Measure(what, INCONCLUSIVE, note=f"too few: {note}")
+    excess = estimate(np.expm1(-np.where(inside, surprise, 0.0)).T / inside.mean())
+    # Where ΔH is all rounding, it need not average to zero.
+    threshold = _SIGMAS * np.nan_to_num(excess.error) + 1e-9
+    measure = judged(what, abs(excess.mean), threshold, note)
+    if measure.status == PASS and excess.error > _WEAK:
+        return dataclasses.replace(measure, status=INCONCLUSIVE)
+    return measure

@@ -1,0 +1,84 @@
+"""The force against centred differences of the potential."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gaugehmc.checks.report import INCONCLUSIVE, Measure, judged
+from gaugehmc.checks.subject import EPS, Subject, largest, per_state
+from manifolds.tracing import Array
+
+_TOLERANCE = 1e-5
+_TOO_COARSE = 1e-2
+_STEP = 1e-4
+_WANDERING_STEPS = 30
+
+
+def _large(subject: Subject, q: Array) -> Array:
+    """Far out in flat space, and anywhere at all in a compact one."""
+    spread = per_state(10 * np.maximum(largest(q), subject.dt), q)
+    q = subject.manifold.draw(spread * subject.sampler.normal_like(q))
+    if (q == subject.manifold.origin).all():
+        # This space has no draw of its own, so wander freely.
+        free = subject.manifold.with_exact_drift()
+        for _ in range(_WANDERING_STEPS):
+            q = free.drift(q, subject.momenta(q), subject.dt).q
+    return q
+
+
+def _symmetric(subject: Subject, q: Array) -> Array:
+    """Images under common symmetries, and the most symmetric point, if they are on the manifold."""
+    origin = np.broadcast_to(subject.manifold.origin, q[:1].shape)
+    images = np.concatenate([-q, q.conj()[:, ::-1], np.flip(q, (2, -1)[: q.ndim - 2]), origin])
+    return images[largest(subject.manifold.distance(images)) < 1e-12]
+
+
+def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
+    """Along a random direction: the mismatch, its own uncertainty, and the force's size."""
+    manifold, p, h = subject.manifold, subject.momenta(q), _STEP * subject.dt
+    velocity, force = manifold.velocity(q, p), subject.bench.force(q)
+    # The kinetic energy is quadratic, so it gives the inner product of force and direction exactly.
+    size = largest(force) + 1e-100
+    unit = force / per_state(size, q)
+    work = size * (subject.kinetic_energy(q, p + unit) - subject.kinetic_energy(q, p - unit)) / 2
+    unit_energy = subject.kinetic_energy(q, unit) - subject.kinetic_energy(q, 0 * unit)
+
+    s = {k: subject.bench.potential(manifold.project(q + k * h * velocity)) for k in range(-2, 3)}
+    slope, coarse = (s[1] - s[-1]) / (2 * h), (s[2] - s[-2]) / (4 * h)
+    kink = (4 * (s[1] + s[-1]) - (s[2] + s[-2]) - 6 * s[0]) / h
+    # The potential is rounded, and so is the point.
+    rounding = 10 * EPS * (np.abs(s[0]) + largest(q) * size + 1) / h
+    uncertainty = 10 * (np.abs(slope - coarse) + np.abs(kink) + rounding)
+    return (
+        np.abs(slope + work),
+        uncertainty,
+        np.maximum(size * np.sqrt(2 * unit_energy), np.abs(slope)),
+    )
+
+
+def _measure(subject: Subject, kind: str, q: Array) -> Measure:
+    what = f"relative error at {kind} points"
+    mismatch, uncertainty, size = _errors(subject, q) if len(q) else np.empty((3, 0))
+    # A force of less than this does nothing within one step.
+    size = np.fmax(size, 1e-3 / subject.dt)
+    # At a special point the force may well have no value, as that of ‖q‖ has none at 0.
+    has_force = np.isfinite(mismatch) | (kind == "generic")
+    usable = (uncertainty < _TOO_COARSE * size) & has_force
+    if not usable.any():
+        return Measure(
+            what, INCONCLUSIVE, note="the potential is not finite, or not smooth, at any"
+        )
+    thresholds = _TOLERANCE + uncertainty[usable] / size[usable]
+    return judged(what, mismatch[usable] / size[usable], thresholds, f"worst of {usable.sum()}")
+
+
+def check_force(subject: Subject) -> list[Measure]:
+    q, _ = next(subject.starts(subject.sampler.affordable(0.01, 2, 64)))
+    points = {
+        "generic": q,
+        "large": _large(subject, q),
+        "symmetry-related": _symmetric(subject, q[:16]),
+    }
+    generic, *special = (_measure(subject, kind, states) for kind, states in points.items())
+    # A density may simply have no such points.
+    return [generic, *(measure for measure in special if measure.status != INCONCLUSIVE)]

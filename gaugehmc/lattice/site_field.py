@@ -1,0 +1,103 @@
+"""A point of any manifold at every site, coupled to its nearest neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError, finite_number
+from gaugehmc.jit import At, plain_codec
+from gaugehmc.lattice.system import Content
+from gaugehmc.lattice.terms import Density, Term, derived_force, step
+from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
+from gaugehmc.lattice.wilson import algebra_codec
+from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler.model import (
+    Bench,
+    Chains,
+    Request,
+    example_point,
+    is_finite,
+    point_spec,
+    require_manifold,
+)
+from manifolds import Manifold, MatrixGroup
+from manifolds.tracing import Array, Function, faithful, real_number
+
+
+class FieldTheory(LatticeTheory):
+    """S = Σₓ [Σ_μ bond(q(x), q(x+μ), *couplings) + site(q(x), *couplings)].
+
+    Both are NumPy code about single points, and their force is derived. Couplings reach the kernels
+    at run time, so that a scan over them compiles once. The observables "bond" and "site" are the
+    means of the two functions.
+    """
+
+    default_jitter = 0.3
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        manifold: Manifold,
+        bond: Callable[..., Any],
+        site: Callable[..., Any] | None = None,
+        *,
+        couplings: Sequence[float] = (),
+    ) -> None:
+        shape, spec = lattice_shape(shape), point_spec(require_manifold(manifold))
+        if not callable(bond) or not (site is None or callable(site)):
+            raise InputError("bond must be a function of two points, and site a function of one")
+        self.bond, self.site = bond, site
+        self.couplings = [finite_number("a coupling", x) for x in np.ravel(couplings)]
+        momenta = (
+            algebra_codec(manifold) if isinstance(manifold, MatrixGroup) else plain_codec(spec)
+        )
+        super().__init__(
+            shape, Content(manifold, 1, plain_codec(spec), momenta, manifold.shape), []
+        )
+        self.term_count = 1
+        self._trace()
+
+    def _traced(self, function: Callable[..., Any], points: int) -> Function:
+        def value(*args: Array) -> Array:
+            return real_number(function(*map(self.manifold.to_user, args[:points]), *args[points:]))
+
+        examples = [example_point(self.manifold, i) for i in range(points)]
+        return faithful(value, *examples, *self.couplings).inlined()
+
+    def _trace(self) -> None:
+        """Anew for each run, with any arrays that the functions have captured as they are now."""
+        dimensions = len(self.shape)
+        bond, site = self._traced(self.bond, 2), self._traced(self.site or (lambda *_: 0.0), 1)
+
+        def field_action(here: Array, *args: Array) -> list[Array]:
+            ahead, couplings = args[:dimensions], args[dimensions:]
+            bonds, own = (
+                sum(bond(here, there, *couplings) for there in ahead),
+                site(here, *couplings),
+            )
+            action = bonds + own + np.where(is_finite(self.manifold, here), 0.0, np.nan)
+            return [action, bonds / dimensions, own][: 3 if self.site else 2]
+
+        reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
+        density = Density(field_action, [reads], ["bond", "site"] if self.site else ["bond"])
+        force = derived_force(density, self.manifold, dimensions, elements=1)
+        self.terms = [Term(density, force, self.couplings)]
+        self.is_smooth = traced_drift.are_smooth([bond, site])
+
+    def start(self, request: Request, init: Any) -> Chains:
+        self._trace()
+        return super().start(request, init)
+
+    def bench(self, request: Request) -> Bench:
+        self._trace()
+        return super().bench(request)
+
+    def rebuilt(self, shape: Sequence[int], manifold: Any) -> FieldTheory:
+        return FieldTheory(shape, manifold, self.bond, self.site, couplings=self.couplings)
+
+    def __repr__(self) -> str:
+        couplings = f", couplings={self.couplings}" if self.couplings else ""
+        return f"FieldTheory({self.shape}, {self.manifold}{couplings})"

@@ -1,0 +1,136 @@
+"""Several spaces side by side. A point is stored as one real vector, and seen in parts."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from manifolds.protocol import Drift, DriftInfo, Manifold
+from manifolds.tracing import Array, Spec
+
+
+def _parts_type(names: Sequence[str]) -> Any:
+    class Parts(collections.namedtuple("Parts", names)):  # type: ignore[misc]
+        """A point's parts: `q.x`, `q["x"]`, `q[0]`, or `x, y = q`."""
+
+        def __getitem__(self, key: Any) -> Any:
+            return getattr(self, key) if isinstance(key, str) else super().__getitem__(key)
+
+    return Parts
+
+
+class Product(Manifold):
+    """`Product(axis=Sphere(3), scale=Euclidean(1))`. Parts without names are part0, part1, …"""
+
+    dtype = np.float64
+
+    def __init__(self, *unnamed: Manifold, **named: Manifold) -> None:
+        self.parts = dict(**{f"part{i}": part for i, part in enumerate(unnamed)}, **named)
+        parts = list(self.parts.values())
+        if not parts or any(isinstance(x, type) or not isinstance(x, Manifold) for x in parts):
+            raise ValueError(f"Product needs one or more manifolds, not {parts}")
+        self._parts_type = _parts_type(list(self.parts))
+        self._specs = [Spec(part.shape, part.dtype) for part in parts]
+        self.shape = (sum(spec.size for spec in self._specs),)
+        self.dimension = sum(part.dimension for part in parts)
+        self.diameter = max(part.diameter for part in parts)
+        self.is_connected = all(part.is_connected for part in parts)
+        self.measure = " × ".join(part.measure for part in parts)
+        self.momentum_law = "; ".join(f"{name}: {x.momentum_law}" for name, x in self.parts.items())
+        self.mass = {name: part.mass for name, part in self.parts.items()}
+        names, orders, exact = zip(*(part.drift_info for part in parts), strict=True)
+        is_exact = False if False in exact else None if None in exact else True
+        self.drift_info = DriftInfo(" × ".join(names), min(orders), is_exact)
+
+    def __repr__(self) -> str:
+        return f"Product({', '.join(f'{name}={part}' for name, part in self.parts.items())})"
+
+    def _split(self, x: Array) -> list[Array]:
+        pieces = np.split(
+            x, np.cumsum([spec.size for spec in self._specs[:-1]], dtype=int), axis=-1
+        )
+        return [spec.from_reals(piece) for spec, piece in zip(self._specs, pieces, strict=True)]
+
+    def _join(self, values: Sequence[Array]) -> Array:
+        pieces = [spec.to_reals(value) for spec, value in zip(self._specs, values, strict=True)]
+        batch = np.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
+        return np.concatenate([np.broadcast_to(x, batch + x.shape[-1:]) for x in pieces], axis=-1)
+
+    def _each(self, method: str, *arrays: Array, extra: Sequence[Any] = ()) -> list[Any]:
+        """A method of every part, on its share of the arrays."""
+        methods: list[Callable[..., Any]] = [getattr(part, method) for part in self.parts.values()]
+        return [f(*own, *extra) for f, *own in zip(methods, *map(self._split, arrays), strict=True)]
+
+    def to_user(self, q: Array) -> Any:
+        return self._parts_type(*self._each("to_user", q))
+
+    def from_user(self, value: Any) -> Array:
+        """From a dict, a tuple or a NumPy record of the parts."""
+        names = getattr(getattr(value, "dtype", None), "names", None)
+        if names or isinstance(value, Mapping):
+            if set(names or value) != set(self.parts):
+                raise ValueError(
+                    f"expected the parts {list(self.parts)}, not {list(names or value)}"
+                )
+            value = [value[name] for name in self.parts]
+        if not isinstance(value, list | tuple) or len(value) != len(self.parts):
+            raise ValueError(f"expected a dict or a tuple of the parts {list(self.parts)}")
+        arrays = []
+        for (name, part), given in zip(self.parts.items(), value, strict=True):
+            array = np.asarray(part.from_user(given))
+            is_right_type = np.can_cast(array.dtype, part.dtype, "same_kind")
+            if array.shape[-len(part.shape) :] != part.shape or not is_right_type:
+                raise ValueError(
+                    f"the part {name!r} must be {np.dtype(part.dtype)} of shape {part.shape}, "
+                    f"not {array.dtype} of shape {array.shape}"
+                )
+            arrays.append(array.astype(part.dtype))
+        return self._join(arrays)
+
+    @property
+    def normals_per_momentum(self) -> int:
+        return sum(part.normals_per_momentum for part in self.parts.values())
+
+    @property
+    def origin(self) -> Array:
+        return self._join([part.origin for part in self.parts.values()])
+
+    def momentum(self, q: Array, normals: Array) -> Array:
+        counts = [part.normals_per_momentum for part in self.parts.values()]
+        shares = np.split(normals, np.cumsum(counts[:-1], dtype=int), axis=-1)
+        triples = zip(self.parts.values(), self._split(q), shares, strict=True)
+        return self._join([part.momentum(point, share) for part, point, share in triples])
+
+    def kinetic_energy(self, q: Array, p: Array) -> Array:
+        return sum(self._each("kinetic_energy", q, p))
+
+    def force(self, q: Array, gradient: Array) -> Array:
+        return self._join(self._each("force", q, gradient))
+
+    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+        ends = self._each("drift", q, p, extra=[dt])
+        whole = Drift(None, None)
+        for end in ends:
+            whole = whole.then(end)
+        return whole._replace(q=self._join([e.q for e in ends]), p=self._join([e.p for e in ends]))
+
+    def tangent(self, q: Array, p: Array) -> Array:
+        return self._join(self._each("tangent", q, p))
+
+    def velocity(self, q: Array, p: Array) -> Array:
+        return self._join(self._each("velocity", q, p))
+
+    def draw(self, ambient: Array) -> Array:
+        return self._join(self._each("draw", ambient))
+
+    def project(self, q: Array) -> Array:
+        return self._join(self._each("project", q))
+
+    def distance(self, q: Array) -> Array:
+        return sum(self._each("distance", q))
+
+    def with_exact_drift(self) -> Manifold:
+        return Product(**{name: part.with_exact_drift() for name, part in self.parts.items()})

@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo on Lie groups and lattice gauge fields."""
+"""Hamiltonian Monte Carlo on Lie groups and constrained spaces."""
 
 from gaugehmc.analysis.estimates import Estimate, estimate
 from gaugehmc.checks.report import Report

@@ -25,8 +25,8 @@ def test_example_prints_estimates_without_warnings(example, capsys, monkeypatch,
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_page_runs_and_prints_estimates(page, capsys, monkeypatch, tmp_path):
+def test_page_runs_and_prints_results(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     exec(compile("\n".join(blocks), page.name, "exec"), {})
-    assert "±" in capsys.readouterr().out
+    assert re.search("±|at most", capsys.readouterr().out)

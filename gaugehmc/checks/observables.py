@@ -182,7 +182,8 @@ class _Comparison:
         )
         random_walk = HMC(integrator="leapfrog", steps=1, jitter=0.9, target_acceptance=0.3)
         tuned = walk.warm_up(random_walk, 60, forgiving=False)
-        metropolis = self.average(walk, walk.batches(tuned, 4 * max(draws, 250)), stride=4)
+        stride = 10 if visited is None else 4
+        metropolis = self.average(walk, walk.batches(tuned, stride * max(draws, 250)), stride)
         moved = metropolis.means.var(axis=0)
         return [*measures, self.judge(_NAMES[2], metropolis.means - means, spread, moved)]
 

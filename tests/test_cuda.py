@@ -97,7 +97,9 @@ def test_whole_transitions_and_every_graph_feature_compile_for_sm_90(nvrtc, sour
         gh.sample(target, draws=1, warmup=0, device="cuda", method=gh.HMC(allow_bias=True))
     for traced, _ in programs.PROGRAMS.values():
         map_kernel("cuda", lambda x, traced=traced: traced(x)[None], np.zeros((1, 4)), 1)
-    assert len(sources) == 2 * (2 + len(constrained)) + len(programs.PROGRAMS)
+    names = list(sources.values())
+    assert names.count("sweep_transition") == 2 + len(constrained)
+    assert names.count("sweep_lambda") == len(programs.PROGRAMS)
     assert all("sm_90" in nvrtc(source) for source in sources)
 
 

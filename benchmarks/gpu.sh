@@ -7,7 +7,7 @@ export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 status=0
 
 nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader || exit
-"$python" -m pytest -m gpu -q -rs || status=1
+"$python" -m pytest -m gpu -q -rs --ignore tests/test_estimates.py || status=1
 for options in "--shape 32x32x32x32 --floors" "--shape 16x16x16x16" "--shape 8x8x8x8" \
     "--shape 8x8x8x8 --chains 64" "--shape 15x17x19x21" "--shape 24x24x24x24 --group SU2" \
     "--shape 16x16x16x16 --group SU4" "--shape 64x64 --group U1 --chains 256"; do

@@ -18,6 +18,7 @@ from manifolds.tracing import Array
 
 _MIN_ESS = 50
 _LOW_ACCEPTANCE = 0.3
+_MANY_FAILURES = 0.05
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -100,6 +101,12 @@ class Run:
             found.append(
                 f"{divergent.sum()} of {divergent.size} trajectories diverged and were rejected "
                 f"({self.stats['non_finite'].sum()} met a value that was not finite)"
+            )
+        failure = self.stats["failure"]
+        if (unsolved := np.mean((failure > 0) & (failure < Failure.OTHER))) > _MANY_FAILURES:
+            found.append(
+                f"the solver failed in {unsolved:.0%} of the trajectories, so the chains may never "
+                "pass where the surface curves most: take more steps, or leave them to be tuned"
             )
         is_constant = {name: np.ptp(values) == 0 for name, values in self.observables.items()}
         doubtful = [n for n, e in estimates.items() if not (e.ess >= _MIN_ESS or is_constant[n])]

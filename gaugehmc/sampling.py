@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.checks.verification import Gate
+from gaugehmc.checks.gate import Gate
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device, open_device
 from gaugehmc.progress import Report, progress_report
@@ -150,7 +150,7 @@ class _Job:
 
     def pass_gate(self, gate: Gate) -> None:
         if gate.must_measure:
-            gate.measure(self._warmup.tuned(), self._chains.points())
+            gate.measure(self._warmup.tuned(), self._chains.points(), self._warmup.is_over)
 
     @contextlib.contextmanager
     def stopping_cleanly(self) -> Iterator[None]:

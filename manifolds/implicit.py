@@ -12,7 +12,6 @@ makes its kicks, so a sampler need not know of it.
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -143,7 +142,6 @@ class Implicit(Space):
 
     def _onto_surface(self, x: Array) -> Array:
         """By Gauss-Newton steps, each halved until it brings the constraints nearer to zero."""
-        steps: list[Any] = [math.inf]
         for _ in range(_START_ITERATIONS):
             c, jacobian = self._linearise(x)
             if not (np.isfinite(c).all() and np.isfinite(jacobian).all()):
@@ -155,13 +153,12 @@ class Implicit(Space):
                 )
             directions, gaps = jacobian / sizes[:, None], c / sizes
             step = np.linalg.lstsq(directions, gaps, rcond=_LEAST_SINGULAR_VALUE)[0]
-            if np.linalg.norm(gaps) <= _NOISE * (np.linalg.norm(x) + _NOISE):
-                break
-            steps.append(np.linalg.norm(step))
             trials = x - step * 0.5 ** np.arange(40)[:, None]
-            better = np.linalg.norm(self._linearise(trials)[0] / sizes, axis=-1) < np.linalg.norm(
-                gaps
-            )
+            gap = np.linalg.norm(gaps)
+            better = np.linalg.norm(self._linearise(trials)[0] / sizes, axis=-1) < gap
+            # At the origin, x does not show the scale on which the constraint rounds.
+            if gap <= _NOISE * (np.linalg.norm(x) + (not better.any() or gap < _NOISE**2)):
+                break
             x = trials[better.argmax()]
         else:
             raise ValueError(
@@ -172,8 +169,8 @@ class Implicit(Space):
             raise ValueError(
                 "the constraints are redundant: their gradients are linearly dependent at start"
             )
-        # At a regular point the convergence is quadratic.
-        if steps[-1] > 0.25 * steps[-2:][0] and len(steps) > 2:
+        beside = self._linearise(x + 1e3 * _NOISE * np.linalg.norm(x) * directions)[1]
+        if (np.linalg.norm(beside, axis=-1) > 2 * sizes).any():
             raise ValueError(
                 "a constraint's gradient vanishes on the surface, as that of a square does"
             )
@@ -201,16 +198,20 @@ class Implicit(Space):
         normals = self._ambient.velocity(x, jacobian)
         return p - _combination(jacobian, _gram(jacobian, normals), _dot(normals, p[..., None, :]))
 
+    def _square(self, displacement: Array) -> Array:
+        """In the metric of the mass, in which the motion has no preferred direction."""
+        return _dot(displacement, self._ambient.momentum_of(displacement))
+
     def _solve(self, x: Array, p: Array, dt: Array) -> tuple[_Solution, Array]:
         """Drift, and return to the surface along the normals at x. Also the precision² asked."""
         normals = self._ambient.velocity(x, self._linearise(x)[1])
         move = dt * self._ambient.velocity(x, p)
-        precision_squared = self.tolerance**2 * _dot(move, move) + _NOISE**2 * _dot(x, x)
+        precision_squared = self.tolerance**2 * self._square(move) + _NOISE**2 * self._square(x)
 
         def newton(state: _Solution) -> _Solution:
             c, jacobian = self._linearise(state.x)
             step = _combination(normals, _gram(jacobian, normals), c)
-            return _Solution(state.x - step, _dot(step, step), state.iterations + 1)
+            return _Solution(state.x - step, self._square(step), state.iterations + 1)
 
         start = _Solution(x + move, precision_squared + np.inf, 0)
         solution = while_loop(
@@ -228,7 +229,7 @@ class Implicit(Space):
 
         failure: Array = 0
         for went_right, code in (
-            (_dot(back.x - x, back.x - x) <= 100 * precision_back, Failure.WRONG_RETURN),
+            (self._square(back.x - x) <= 100 * precision_back, Failure.WRONG_RETURN),
             (back.last_step_squared <= precision_back, Failure.NO_CONVERGENCE_BACK),
             (there.last_step_squared <= precision_squared, Failure.NO_CONVERGENCE),
         ):

@@ -19,6 +19,9 @@ def private_kernel_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GAUGEHMC_CACHE_DIR", str(shared / "kernels"))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            # The workers already fill the cores. Tests of threads ask for their own.
+            patch.setattr("os.sched_getaffinity", lambda pid: {0}, raising=False)
         yield
 
 

@@ -2,8 +2,8 @@
 
 import itertools
 
+import mpmath
 import numpy as np
-import scipy.special
 
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
 from gaugehmc.sampler.hmc import trajectory
@@ -53,11 +53,15 @@ def su_n_plaquette_in_2d(n, beta):
     """d/dβ log Σ_q det[I_{i-j+q}(β/N)], the value at large volume."""
 
     def log_z(b):
-        orders = np.subtract.outer(np.arange(n), np.arange(n)) + np.arange(-30, 31)[:, None, None]
-        return np.log(np.linalg.det(scipy.special.iv(orders, b / n)).sum())
+        bessel = {order: mpmath.besseli(order, b / n) for order in range(30 + n)}
+        rows = range(n)
+        matrices = ([[bessel[abs(i - j + q)] for j in rows] for i in rows] for q in range(-20, 21))
+        return mpmath.log(sum(map(mpmath.det, matrices)))
 
-    h = 1e-4 * beta
-    return (log_z(beta + h) - log_z(beta - h)) / (2 * h)
+    # The determinants are ill conditioned at large N.
+    with mpmath.workdps(40):
+        h = mpmath.mpf("1e-10")
+        return float((log_z(beta + h) - log_z(beta - h)) / (2 * h))
 
 
 def map_kernel(device, formula, values, size, *parameters):

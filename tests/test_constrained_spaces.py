@@ -210,7 +210,17 @@ def test_failed_solves_reject_their_own_chain_and_are_counted_by_kind():
     assert not np.diff(run.draws, axis=1)[failure[:, 1:] > 0].any()
     assert not (failure > 0).all(axis=0).any()
     assert "wrong return" in str(run)
+    assert "the solver failed in" in str(run)
     assert np.abs(torus(run.draws.T)).max() < 8 * EPS
+
+
+@pytest.mark.parametrize("length", [10, 30])
+def test_tuning_finds_a_step_that_rounds_the_tips_of_a_thin_ellipse(length):
+    space = Implicit(lambda q: (q[0] / length) ** 2 + q[1] ** 2 - 1, [0, 1], measure="conditional")
+    run = gh.sample(gh.Target(space, lambda q: 0.0), draws=15_000, chains=4, seed=1)
+    assert_agrees(gh.estimate(run.draws[..., 1]), 0.0, 0.05)
+    assert_agrees(gh.estimate(run.draws[..., 1] ** 2), 0.5, 0.02)
+    assert not run.summary()["warnings"]
 
 
 def test_a_molecule_keeps_its_bonds_and_the_shape_of_its_start():
@@ -231,9 +241,18 @@ def test_a_start_off_the_surface_is_projected():
     )
 
 
+@given(st.floats(0.1, 3), st.floats(-3, 3))
+def test_a_start_at_the_origin_is_accepted(a, b):
+    space = Implicit(
+        lambda q: (q[0] - a) ** 2 + (q[1] - b) ** 2 - np.hypot(a, b) ** 2, [0, 0], measure="surface"
+    )
+    assert np.abs(space.start).max() < 1e-14
+
+
 @pytest.mark.parametrize(
     ("constraint", "start", "cause"),
     [
+        (lambda q: (q @ q - 1) ** 2, np.ones(3) / np.sqrt(3), "vanishes"),
         (lambda q: [q @ q - 1, 2 * q @ q - 2], [1, 1, 1], "redundant"),
         (lambda q: (q @ q - 1) ** 2, [1, 1], "vanishes"),
         (lambda q: q @ q + 1, [1, 1], "could not be moved"),

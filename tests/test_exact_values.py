@@ -65,7 +65,7 @@ def test_u1_plaquette_in_two_dimensions(extent, chains, digits):
 )
 def test_su_n_plaquette_in_two_dimensions(n, beta, digits, draws):
     exact = su_n_plaquette_in_2d(n, beta)
-    assert exact == pytest.approx(digits, abs=2e-8)
+    assert exact == pytest.approx(digits, abs=1e-8)
     theory = gh.GaugeTheory((7, 9), SU(n), gh.Wilson(beta))
     run = gh.sample(theory, draws=draws, chains=8, seed=1, init="hot")
     assert_agrees(run.estimate("plaquette"), exact, 6e-4)
@@ -100,6 +100,6 @@ def test_one_su3_link(integrator):
 )
 def test_plaquette_in_four_dimensions(group, beta, extent, start, value, error):
     theory = gh.GaugeTheory((extent,) * 4, group, gh.Wilson(beta))
-    run = gh.sample(theory, draws=3000, seed=1, init=start)
+    run = gh.sample(theory, draws=3000 if group.n == 3 else 7000, seed=1, init=start)
     assert_agrees(run.estimate("plaquette"), value, 1.5e-4, exact_error=error)
     assert_agrees(gh.estimate(np.exp(-run.stats["delta_h"])), 1.0, 0.02)

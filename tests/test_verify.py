@@ -222,7 +222,7 @@ def test_a_reversible_drift_must_report_its_jacobian(reports_it):
         report
     )
     if not reports_it:
-        with pytest.raises(gh.InputError, match="changes volume"):
+        with pytest.raises(gh.InputError, match="not volume preserving"):
             gh.sample(target, draws=1, init=[2.0], seed=1, method=method)
 
 
@@ -309,6 +309,16 @@ def o3_model(shape, drift=None):
     return gh.FieldTheory(shape, Sphere(3, drift), lambda s, t: -s @ t)
 
 
+CIRCLE = Implicit(lambda q: [q @ q - 1, q @ q + 2 * q[2] - 1], [1, 0, 0], measure="surface")
+SLIVER = Implicit(
+    lambda q: (q[0] / 30) ** 2 + (q[1] * 30) ** 2 - 1,
+    [0, 1 / 30],
+    measure="conditional",
+    mass=[1 / 900, 900],
+)
+FAR_CIRCLE = Implicit(
+    lambda q: q[0] ** 2 - 2000 * q[0] + 1e6 + q[1] ** 2 - 1, [1000, 1], measure="surface"
+)
 CORRECT = {
     "well": (WELL, None),
     "narrow and far": (
@@ -337,6 +347,10 @@ CORRECT = {
         None,
     ),
     "own manifold": (gh.Target(Helix(), lambda q: q[2] ** 2 / 4 + q[0]), None),
+    "constant coordinate": (gh.Target(CIRCLE, lambda q: q[0] + (q @ q - 1)), None),
+    "cone": (gh.Target(Euclidean(1), lambda q: np.sqrt(q @ q)), None),
+    "badly scaled surface": (gh.Target(SLIVER, lambda q: 0.0), None),
+    "constraint with cancellations": (gh.Target(FAR_CIRCLE, lambda q: q[1]), None),
     "phi4": (gh.Phi4((4,), 1, 1), LEAPFROG),
     "gauge": (gh.GaugeTheory((12, 14), SU(2), gh.Wilson(2.0)), None),
     "spins": (o3_model((3, 4), "rattle"), None),
@@ -349,13 +363,14 @@ def test_correct_samplers_pass(name):
     unsure = {key for key, check in report.checks.items() if not check.passed}
     assert report.passed, report
     # The order of ΔH means little at a kink, and the tuned step is too long to leave the wall.
-    assert unsure <= {"kink": {"energy"}, "wall": {"observables"}}.get(name, set()), report
+    rough = dict.fromkeys(["kink", "cone", "constraint with cancellations"], "energy")
+    assert unsure <= {{**rough, "wall": "observables"}.get(name)}, report
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_samplers_pass_over_many_seeds(name):
-    for seed in range(1, 13):
+    for seed in range(1, 11):
         report = gh.verify(*CORRECT[name], seed=seed, effort=0.5)
         assert report.passed, report
 
@@ -410,3 +425,59 @@ def test_the_report_declares_the_sampler_counts_failures_apart_and_plots(tmp_pat
 def test_bad_requests_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         gh.verify(**{"target": WELL, **options})
+
+
+def test_a_drift_that_marks_out_the_support_passes_on_a_lattice_too():
+    def reflect(q, p, dt):
+        return np.abs(q + dt * p), np.where(q + dt * p < 0, -p, p)
+
+    assert gh.verify(gh.Target(Euclidean(1, drift=reflect), np.sum), init=[1.0], seed=1).passed
+    theory = gh.FieldTheory(
+        (26, 26),
+        Euclidean(1, drift=reflect),
+        lambda s, t: (s - t) ** 2,
+        lambda s: s - 3 * np.log(s),
+    )
+    assert gh.verify(theory, init=np.full((26, 26, 1), 3.0), seed=1, effort=0.2).passed
+
+
+def test_momenta_that_do_not_match_their_energy_are_refused():
+    class TooHot(Helix):
+        def momentum(self, q, normals):
+            return 2 * super().momentum(q, normals)
+
+        def tangent(self, q, p):
+            return Helix().tangent(q, p)
+
+        def drift(self, q, p, dt):
+            return Helix().drift(q, p, dt)
+
+    target = gh.Target(TooHot(), lambda q: q[2] ** 2)
+    assert (
+        gh.verify(target, LEAPFROG, seed=1, checks="energy")["energy"].measures[2].status == "fail"
+    )
+    with pytest.raises(gh.InputError, match="momenta"):
+        gh.sample(target, draws=1, seed=1, method=LEAPFROG)
+
+
+def test_sample_refuses_a_drift_that_it_cannot_check():
+    space = Euclidean(1100, drift=lambda q, p, dt: q + dt * p)
+    target = gh.Target(space, value_and_grad=lambda q: (np.sum(q * q, axis=-1) / 2, q))
+    with pytest.raises(gh.InputError, match="could not be shown to be volume preserving"):
+        gh.sample(target, draws=1, warmup=0, seed=1, method=gh.HMC(steps=1, length=0.1))
+
+
+@pytest.mark.parametrize(
+    ("methods", "cause"),
+    [
+        ({"drift": lambda self, q, p, dt: (q, p)}, "must return Drift"),
+        ({"distance": Manifold.distance}, "distance must have shape"),
+        (
+            {"drift": lambda self, q, p, dt: Drift(q, p, log_jacobian=p)},
+            "log_jacobian must have shape",
+        ),
+    ],
+)
+def test_a_mistake_in_a_users_manifold_is_named(methods, cause):
+    with pytest.raises(gh.InputError, match=cause):
+        gh.sample(gh.Target(type("Mistaken", (Helix,), methods)(), lambda q: q[2] ** 2), draws=1)

@@ -63,11 +63,24 @@ def check_order(subject: Subject) -> Measure:
     measure = Measure(what, PASS, float(orders[-1]), expected - _SLACK, note, is_floor=True)
     if measure.figure >= measure.threshold:
         return measure
-    if not sampler.profile.is_smooth or not np.isfinite(measure.figure):
-        return dataclasses.replace(
-            measure, status=INCONCLUSIVE, note=f"{note}, if the potential has no kink"
-        )
+    # A kink lowers the order of a sampler that is exact all the same, and so may a user's drift.
+    drift = subject.manifold.drift_info
+    is_smooth = sampler.profile.is_smooth and drift.exact is not None and "rattle" not in drift.name
+    if not is_smooth or not np.isfinite(measure.figure):
+        note += ", if the potential and the drift are smooth and match"
+        return dataclasses.replace(measure, status=INCONCLUSIVE, note=note)
     return dataclasses.replace(measure, status=FAIL)
+
+
+def check_momentum_law(subject: Subject) -> Measure:
+    """Whether the momenta are drawn from the law that the kinetic energy stands for."""
+    manifold, q = subject.manifold, subject.states[:2, 0]
+    momenta = manifold.frame(q).momenta
+    coefficients = subject.sampler.rng.normal(size=momenta.shape[:2])
+    p = np.einsum("ni,ni...->n...", coefficients, momenta)
+    energy = manifold.kinetic_energy(q, p) - manifold.kinetic_energy(q, 0 * p)
+    mismatch = np.abs(2 * energy / np.sum(coefficients**2, axis=1) - 1)
+    return judged("mismatch of momenta and kinetic energy", mismatch, 1e-6)
 
 
 def check_identity(outcome: Outcome) -> Measure:

@@ -38,7 +38,7 @@ def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
     manifold, p, h = subject.manifold, subject.momenta(q), _STEP * subject.dt
     velocity, force = manifold.velocity(q, p), subject.bench.force(q)
     # The kinetic energy is quadratic, so it gives the inner product of force and direction exactly.
-    size = largest(force) + 1e-100
+    size = (largest(force) + 1e-100) / largest(p)
     unit = force / per_state(size, q)
     work = size * (subject.kinetic_energy(q, p + unit) - subject.kinetic_energy(q, p - unit)) / 2
     unit_energy = subject.kinetic_energy(q, unit) - subject.kinetic_energy(q, 0 * unit)
@@ -47,7 +47,8 @@ def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
     slope, coarse = (s[1] - s[-1]) / (2 * h), (s[2] - s[-2]) / (4 * h)
     kink = (4 * (s[1] + s[-1]) - (s[2] + s[-2]) - 6 * s[0]) / h
     # The potential is rounded, and so is the point.
-    rounding = 10 * EPS * (np.abs(s[0]) + largest(q) * size + 1) / h
+    rounding = 10 * EPS * (np.abs(s[0]) + largest(q) * largest(force) + 1) / h
+    rounding += 10 * EPS * size * np.abs(subject.kinetic_energy(q, p + unit))
     uncertainty = 10 * (np.abs(slope - coarse) + np.abs(kink) + rounding)
     return (
         np.abs(slope + work),

@@ -7,6 +7,7 @@ them in equilibrium, so that however slowly they mix, they raise no false alarm.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ import numpy as np
 
 from gaugehmc.checks.report import FAIL, INCONCLUSIVE, PASS, Measure
 from gaugehmc.checks.subject import Sampler, Walk
+from gaugehmc.errors import InputError
 from gaugehmc.sampler.hmc import HMC
 from gaugehmc.sampler.model import Batch, Observables, point_spec
 from gaugehmc.sampler.schemes import Schedule, Stage
@@ -57,10 +59,12 @@ class _Features:
             values.append(self._spec.to_reals(batch.draws[::stride])[..., self._chosen])
         return np.concatenate(values, axis=-1)
 
-    def calibrate(self, raw: Array) -> None:
+    def calibrate(self, raw: Array, state_size: float) -> None:
         low, self._centre, high = np.quantile(raw[-16:], [0.16, 0.5, 0.84], axis=(0, 1))
         # What is constant but for rounding stays constant.
-        self._width = np.maximum(high - low, 1e-6 * np.abs(self._centre) + 1e-300)
+        self._width = np.maximum(
+            high - low, 1e-6 * np.abs(self._centre) + 1e-8 * state_size + 1e-300
+        )
 
     def bounded(self, raw: Array) -> Array:
         """One that follows the value, then one that follows its distance from the centre."""
@@ -98,7 +102,8 @@ class _Averages:
 
 
 class _Comparison:
-    def __init__(self, sampler: Sampler, observables: Observables) -> None:
+    def __init__(self, sampler: Sampler, observables: Observables, trusts_drift: bool) -> None:
+        self.reference = sampler.model if trusts_drift else sampler.model.with_exact_drift()
         self.sampler, self.observables = sampler, observables
         self.trajectories = sampler.affordable(0.5, 256, 200_000)
         self.chains = 2 * int(np.clip(math.isqrt(self.trajectories) // 4, 8, 128))
@@ -120,9 +125,12 @@ class _Comparison:
 
         count, features = differences.shape
         errors = differences.std(axis=0, ddof=1) / math.sqrt(count)
-        scores = np.abs(differences.mean(axis=0)) / np.maximum(errors, 1e-9)
+        varies = spread > _CONSTANT
+        # A difference that is not all rounding counts even where this run saw no spread.
+        gaps = np.abs(differences.mean(axis=0))
+        scores = np.where(varies | (gaps > _CONSTANT), gaps / np.maximum(errors, 1e-9), 0.0)
         threshold = float(-stdtrit(count - 1, _FALSE_ALARMS / (2 * features)))
-        worst, varies = int(scores.argmax()), spread > _CONSTANT
+        worst = int(scores.argmax())
         resolution = np.max(errors[varies] / spread[varies], initial=0.0)
         note = f"in {self.features.name(worst)}; errors are up to {resolution:.1%} of a spread"
         is_weak = resolution > _WEAK or not varies.any() or np.any(moved > 0.5 * spread**2 + 1e-10)
@@ -131,22 +139,18 @@ class _Comparison:
             f"{what}, in standard errors,", status, float(scores[worst]), threshold, note
         )
 
-    def separated_start(self, visited: Array | None) -> Array:
-        """Half the chains at each of two points far apart; on a lattice, cold and hot."""
-        sampler = self.sampler
-        if visited is None:
-            ends = [
-                sampler.model.start(sampler.request(1), kind).points()[0]
-                for kind in ("cold", "hot")
-            ]
-        else:
-            ends = [visited[0]]
-            for _ in range(2):
-                gaps = np.linalg.norm((visited - ends[-1]).reshape(len(visited), -1), axis=1)
-                ends.append(visited[gaps.argmax()])
+    def separated_start(self, visited: Array) -> Array:
+        """Half the chains at each of two points far apart: on a lattice, cold and hot if it can."""
+        sampler, ends = self.sampler, [visited[0]]
+        for _ in range(2):
+            gaps = np.linalg.norm((visited - ends[-1]).reshape(len(visited), -1), axis=1)
+            ends.append(visited[gaps.argmax()])
+        for kind in ("cold", "hot") if sampler.is_lattice else ():
+            with contextlib.suppress(InputError):  # the action may have no value there
+                ends.append(sampler.model.start(sampler.request(1), kind).points()[0])
         return np.repeat(ends[-2:], self.chains // 2, axis=0)
 
-    def run(self, visited: Array | None) -> list[Measure]:
+    def run(self, visited: Array) -> list[Measure]:
         sampler, draws = self.sampler, self.draws
         method: Any = sampler.method
         request = sampler.request(self.chains, observables=self.observables)
@@ -154,7 +158,9 @@ class _Comparison:
         walk.warm_up(method, min(draws // 2, 50))
         for batch in walk.batches(method, draws // 2):
             latest = batch
-        self.features.calibrate(self.features.raw(walk, latest))
+        self.features.calibrate(
+            self.features.raw(walk, latest), np.median(np.abs(walk.chains.points()).max(axis=-1))
+        )
         early, late = (self.average(walk, walk.batches(method, draws // 2)) for _ in range(2))
         means, spread = (early.means + late.means) / 2, late.spread
         one, other = np.split(means, 2)
@@ -176,24 +182,25 @@ class _Comparison:
         halved = self.average(walk, walk.batches(finer, draws))
         measures.append(self.judge(_NAMES[1], halved.means - means, spread))
 
-        reference = sampler.model.with_exact_drift()
         walk = Walk(
-            reference, sampler.request(self.chains, _RANDOM_WALK, self.observables), settled
+            self.reference, sampler.request(self.chains, _RANDOM_WALK, self.observables), settled
         )
         random_walk = HMC(integrator="leapfrog", steps=1, jitter=0.9, target_acceptance=0.3)
         tuned = walk.warm_up(random_walk, 60, forgiving=False)
-        stride = 10 if visited is None else 4
+        stride = 10 if sampler.is_lattice else 4
         metropolis = self.average(walk, walk.batches(tuned, stride * max(draws, 250)), stride)
         moved = metropolis.means.var(axis=0)
         return [*measures, self.judge(_NAMES[2], metropolis.means - means, spread, moved)]
 
 
 def check_observables(
-    sampler: Sampler, visited: Array | None, observables: Observables
+    sampler: Sampler, states: Array, observables: Observables, trusts_drift: bool
 ) -> list[Measure]:
-    """`visited` holds points to start from; a lattice has none."""
+    """With `trusts_drift` the random walk keeps the drift, which may mark out the support."""
     small, note = sampler.shrunk(_FREEDOMS)
     # A user's observable may rely on the extents of the lattice.
-    measures = _Comparison(small, {} if note else observables).run(visited)
+    measures = _Comparison(small, {} if note else observables, trusts_drift).run(
+        small.cropped(states)
+    )
     last = measures.pop()
     return [*measures, dataclasses.replace(last, note=last.note + (note and f"; all three {note}"))]

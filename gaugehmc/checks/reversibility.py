@@ -55,16 +55,19 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     again = subject.propose(q1, p1)
     growth = np.where(largest(again.q - back.q, again.p - back.p) > 0, 1.0, np.fmax(growth, 1.0))
     moves = subject.steps * subject.sampler.moves.forces_per_step
+    # A constraint with cancellations rounds more coarsely, which shows in the points' own distance.
+    blur = largest(subject.manifold.distance(q)).max()
     return _Returns(
         residual=residual,
-        threshold=_ROUNDINGS * EPS * size * growth * np.sqrt(moves),
+        threshold=_ROUNDINGS * np.maximum(EPS * size, blur) * growth * np.sqrt(moves),
         delta_h=there.delta_h,
         iterations=there.iterations,
         field_norm=np.linalg.norm(q.reshape(len(q), -1), axis=1),
         failed=there.failure != 0,
         hopeful=hopeful,
         chaotic=hopeful & (growth * _NUDGE > _SATURATED),
-        distance=largest(subject.manifold.distance(there.unprojected)) / np.maximum(q_size, 1.0),
+        distance=largest(subject.manifold.distance(there.unprojected))
+        / np.maximum(q_size, max(1.0, 100 * blur / _ON_MANIFOLD)),
     )
 
 

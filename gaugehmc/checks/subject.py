@@ -83,6 +83,14 @@ class Sampler:
             return self, ""
         return replace(self, model=small), f"measured on the smaller {small}"
 
+    @property
+    def is_lattice(self) -> bool:
+        return self.model.boundaries != "none"
+
+    def cropped(self, states: Array) -> Array:
+        """A corner of each state of a larger lattice."""
+        return states[(slice(None), *map(slice, self.model.state_shape))]
+
     def request(
         self, chains: int, moves: Moves | None = None, observables: Observables | None = None
     ) -> Request:
@@ -124,10 +132,8 @@ class Walk:
 class Subject:
     """The proposal map T of a sampler whose method is fixed, and states to try it on."""
 
-    def __init__(
-        self, sampler: Sampler, states: Array, bench: Bench | None = None, note: str = ""
-    ) -> None:
-        self.sampler, self.manifold, self.note = sampler, sampler.manifold, note
+    def __init__(self, sampler: Sampler, states: Array, bench: Bench | None = None) -> None:
+        self.sampler, self.manifold = sampler, sampler.manifold
         self.states = sampler.as_sites(states)
         self._at_once = max(_NUMBERS_AT_ONCE // sampler.numbers, 1)
         self.bench = bench or sampler.model.bench(sampler.request(min(self._at_once, 64)))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from gaugehmc.checks.report import INCONCLUSIVE, Measure, judged
-from gaugehmc.checks.subject import Subject, counted, is_hopeful
+from gaugehmc.checks.subject import Subject, Walk, counted, is_hopeful
 from manifolds.tracing import Array
 
 MAX_FREEDOMS = 1024
+_SMALL_FREEDOMS = 600
 _TOLERANCE = 1e-7
 _TOO_COARSE = 1e-4
 _STEP = 3e-5
@@ -62,7 +63,19 @@ def log_determinant(
     return float(extrapolated - centre.log_jacobian[0]), float(abs(extrapolated - plain))
 
 
+def _on_small_lattice(subject: Subject) -> tuple[Subject, str]:
+    small, note = subject.sampler.shrunk(_SMALL_FREEDOMS)
+    if not note:
+        return subject, ""
+    states = subject.states[np.arange(4) % len(subject.states)]
+    start = small.cropped(states.reshape(4, *subject.sampler.model.state_shape))
+    walk = Walk(small.model, small.request(4), start)
+    walk.warm_up(small.method, 40)
+    return Subject(small, walk.chains.points()), f"; {note}"
+
+
 def check_volume(subject: Subject) -> Measure:
+    subject, where = _on_small_lattice(subject)
     what, freedoms = "|log det DT|", subject.sampler.model.degrees_of_freedom
     if freedoms > MAX_FREEDOMS:
         return Measure(
@@ -83,8 +96,6 @@ def check_volume(subject: Subject) -> Measure:
         return Measure(what, INCONCLUSIVE, note="the differences did not settle at any start")
     values, errors = values[usable], errors[usable]
     note = f"worst of {usable.sum()} starts" + (", for one step" if steps < subject.steps else "")
-    note += counted(((~usable).sum(), "more could not be measured")) + (
-        subject.note and f"; {subject.note}"
-    )
+    note += counted(((~usable).sum(), "more could not be measured")) + where
     thresholds = _TOLERANCE * np.sqrt(freedoms) + 20 * (errors + np.median(errors))
     return judged(what, np.abs(values), thresholds, note)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable
 
@@ -11,8 +12,8 @@ from gaugehmc.errors import InputError
 from gaugehmc.jit import Device, Direct
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.sampler.model import example_point, point_spec
-from manifolds.protocol import Manifold
-from manifolds.tracing import Function, Spec, faithful
+from manifolds.protocol import Drift, Manifold
+from manifolds.tracing import Array, Function, Spec, faithful
 
 PYTHON_CALL_NANOSECONDS = 100_000.0
 _NANOSECONDS_PER_OPERATION = 0.15
@@ -32,13 +33,44 @@ _LIBRARY_CALLS = (
 )
 
 
+def _tried_on_numbers(manifold: Manifold) -> tuple[Array, Array]:
+    """A point and a momentum, once a user's manifold has been seen to keep its contract there."""
+
+    def shaped(what: str, value: Array, shape: tuple[int, ...]) -> Array:
+        if value is None or np.shape(value) != shape:
+            found = "nothing" if value is None else f"shape {np.shape(value)}"
+            raise InputError(
+                f"for one point, the manifold's {what} must have shape {shape}, not {found}"
+            )
+        return value
+
+    shape = manifold.shape
+    shaped(
+        "draw",
+        manifold.draw(np.cos(np.arange(math.prod(shape))).astype(manifold.dtype).reshape(shape)),
+        shape,
+    )
+    q = example_point(manifold)
+    p = shaped(
+        "momentum", manifold.momentum(q, np.cos(np.arange(manifold.normals_per_momentum))), shape
+    )
+    shaped("kinetic_energy", manifold.kinetic_energy(q, p), ())
+    shaped("force", manifold.force(q, p), shape)
+    shaped("project", manifold.project(q), shape)
+    shaped("distance", manifold.distance(q), ())
+    end = manifold.drift(q, p, 0.01)
+    if not isinstance(end, Drift):
+        raise InputError(f"a manifold's drift must return Drift(q, p), not a {type(end).__name__}")
+    for name, value in end._asdict().items():
+        shaped(f"drift's {name}", value, shape if name in ("q", "p") else ())
+    return q, p
+
+
 def trace_drift(manifold: Manifold) -> Function | None:
     """None for a user's drift that only runs on numbers."""
     if manifold.drift_info.exact is not None:
         return Function(manifold.drift, point_spec(manifold), point_spec(manifold), Spec())
-    q = example_point(manifold)
-    p = manifold.momentum(q, np.cos(np.arange(manifold.normals_per_momentum)))
-    manifold.drift(q, p, 0.01)  # so that a plain mistake is raised as it is
+    q, p = _tried_on_numbers(manifold)
     try:
         return faithful(manifold.drift, q, p, 0.01)
     except Exception as error:
@@ -65,5 +97,5 @@ def nanoseconds(function: Function | None) -> float:
 
 
 def are_smooth(functions: Iterable[Function]) -> bool:
-    rough = {"select", "fabs", "floor", "rint", "to_real"}
+    rough = {"select", "fabs", "floor", "rint", "to_real", "sqrt", "pow", "asin", "acos", "atan2"}
     return not any(rough & set(function.subroutine.operations) for function in functions)

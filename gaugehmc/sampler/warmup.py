@@ -3,6 +3,10 @@
 Far from equilibrium ΔH grows with the volume, and on a large lattice the accept test would refuse
 every proposal. So the first stage forgives any ΔH that is small for each degree of freedom. The
 second stage, like the kept draws, uses the true test. Nothing here reads a clock.
+
+A solver fails where a surface curves too sharply for the step. Such a place walls a chain in,
+however good the acceptance is elsewhere. So the second stage keeps the length that the first found,
+and shortens the step until failures are rare.
 """
 
 from __future__ import annotations
@@ -13,8 +17,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gaugehmc.sampler.hmc import HMC, Moves, Setting
+from gaugehmc.sampler.hmc import HMC, Moves, Outcome, Setting
 from gaugehmc.sampler.model import Batch, Model
+from manifolds.protocol import Failure
 
 MAX_TUNED_STEPS = 1024
 
@@ -26,6 +31,9 @@ _ROUGH_FRACTION = 0.4
 _MAX_DOUBLINGS = 5
 _FIRST_FORCES = 20
 _STEP_RANGE = 1e12
+# A failure counts as this many rejections. Once there has been one, the step grows only slowly.
+_FAILURE_WEIGHT = 20
+_CAUTION = 0.1
 
 
 @dataclass
@@ -41,6 +49,8 @@ class WarmupState:
     reversals: int = 0
     last_error: float = 0.0
     log_step_total: float = 0.0
+    coarse_log_step: float | None = None
+    """The step at which a solver first failed in the second stage."""
     potentials: list[float] = field(default_factory=list)
 
     @property
@@ -84,8 +94,17 @@ class Warmup:
     def is_over(self) -> bool:
         return self.state.done >= self.state.planned
 
+    def _wanted_length(self, step: float) -> float:
+        if self._method.length is not None:
+            return self._length
+        if self.state.coarse_log_step is not None:
+            step = math.exp(self.state.coarse_log_step)
+        # A wide target gets a longer trajectory. The longest stable step of a scheme of many
+        # stages would swing through half a period, to the mirror image of the start.
+        return max(self._length, step * min(2 / self._stages, 1.0))
+
     def _steps(self, step: float) -> int:
-        needed = math.ceil(self._length / step * (1 - 1e-12))
+        needed = math.ceil(self._wanted_length(step) / step * (1 - 1e-12))
         return self._method.steps or min(needed, MAX_TUNED_STEPS)
 
     def setting(self) -> Setting:
@@ -101,7 +120,7 @@ class Warmup:
         """Learn from one trajectory of every chain."""
         state = self.state
         if not self._is_fixed:
-            self._tune(np.abs(batch.outcome.surprise))
+            self._tune(batch.outcome)
         if state.done >= state.forgiving:
             state.log_step_total += state.log_step
         elif state.doublings_left:
@@ -115,9 +134,9 @@ class Warmup:
             else:
                 state.potentials = []
 
-    def _tune(self, size_of_delta_h: np.ndarray) -> None:
+    def _tune(self, outcome: Outcome) -> None:
         """Robbins-Monro, with a gain that falls only as the error keeps changing sign."""
-        state = self.state
+        state, size_of_delta_h = self.state, np.abs(outcome.surprise)
         lowest, highest = self._log_step_range
         if state.done < _ROUGH_FRACTION * state.forgiving:
             size_of_delta_h = size_of_delta_h / max(_ROUGH * self._freedoms, 1.0)
@@ -125,23 +144,27 @@ class Warmup:
         # In equilibrium 2/(1 + exp|ΔH|) has the mean of the acceptance. Unlike the acceptance,
         # it also objects to the large negative ΔH of a relaxing field.
         error = float(np.mean(1 - np.tanh(size_of_delta_h / 2))) - self._method.target_acceptance
+        unsolved = float(np.mean((outcome.failure > 0) & (outcome.failure < Failure.OTHER)))
+        if unsolved and state.done >= state.forgiving and state.coarse_log_step is None:
+            state.coarse_log_step = state.log_step
+        if state.coarse_log_step is not None:
+            error = min(error, _CAUTION * error) - _FAILURE_WEIGHT * unsolved
         state.reversals += error * state.last_error < 0
         state.last_error = error
         gain = (1 + state.reversals) ** -0.7
-        state.log_step = min(max(state.log_step + gain * error, lowest), highest)
+        state.log_step = min(max(state.log_step + max(gain * error, -1.0), lowest), highest)
 
     def tuned(self) -> HMC:
         """The method for the kept draws."""
         state = self.state
-        step = math.exp(state.log_step_total / state.strict if state.strict else state.log_step)
-        steps, length = self._steps(step), self._length
-        if self._method.length is None:
-            if self._method.steps or steps == MAX_TUNED_STEPS:
-                length = steps * step
-            else:
-                # A wide target gets a longer trajectory. The longest stable step of a scheme of
-                # many stages would swing through half a period, to the mirror image of the start.
-                length = max(length, step * min(2 / self._stages, 1.0))
+        log_step = state.log_step_total / state.strict if state.strict else state.log_step
+        # After failures, the mean still holds the way down.
+        step = math.exp(
+            log_step if state.coarse_log_step is None else min(log_step, state.log_step)
+        )
+        steps, length = self._steps(step), self._wanted_length(step)
+        if self._method.length is None and (self._method.steps or steps == MAX_TUNED_STEPS):
+            length = steps * step
         return dataclasses.replace(self._method, steps=steps, length=length, jitter=self._jitter)
 
 

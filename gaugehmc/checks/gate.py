@@ -1,0 +1,66 @@
+"""The shorter check that `sample` makes of a drift, manifold or map that it does not know."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.checks.energy import check_momentum_law
+from gaugehmc.checks.report import FAIL, INCONCLUSIVE, Measure
+from gaugehmc.checks.reversibility import RoundTrips
+from gaugehmc.checks.subject import Sampler, Subject
+from gaugehmc.checks.volume import check_volume
+from gaugehmc.errors import InputError
+from gaugehmc.jit import Device
+from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.model import Bench, Model
+from gaugehmc.sampler.own_map import OwnMap
+from manifolds.tracing import Array
+
+_ADVICE = "gh.verify shows more, and HMC(allow_bias=True) samples all the same"
+
+
+class Gate:
+    """Keeps `sample` from a method that would bias the chain."""
+
+    def __init__(self, model: Model, method: HMC, device: Device, seed: int) -> None:
+        info = model.manifold.drift_info
+        if info.exact is False and not method.allow_bias:
+            raise InputError(
+                f"the {info.name!r} drift is not reversible, or changes volume, and so would bias "
+                f"the chain: {_ADVICE}"
+            )
+        is_unknown = info.exact is None or isinstance(method.integrator, OwnMap)
+        self.must_measure = is_unknown and not method.allow_bias
+        self._sampler = Sampler(model, method, device, np.random.default_rng(seed), effort=0.25)
+        self._bench: Bench | None = None
+
+    def _subject(self, method: HMC, states: Array) -> Subject:
+        subject = Subject(dataclasses.replace(self._sampler, method=method), states, self._bench)
+        self._bench = subject.bench
+        return subject
+
+    @np.errstate(all="ignore")
+    def measure(self, method: Any, states: Array, is_final: bool) -> None:
+        """Refuse a fixed method that is seen to be biased, or in the end not seen to be exact."""
+
+        def require(fact: str, found: Measure) -> None:
+            if found.status == FAIL:
+                raise InputError(
+                    f"the trajectory is not {fact}, which biases the chain ({found}): {_ADVICE}"
+                )
+            if found.status == INCONCLUSIVE and is_final:
+                raise InputError(
+                    f"the trajectory could not be shown to be {fact} ({found}): {_ADVICE}"
+                )
+
+        subject = self._subject(method, states)
+        returns = RoundTrips(subject).reversibility()
+        if returns.status == INCONCLUSIVE:
+            one_step = dataclasses.replace(method, steps=1, length=method.length / method.steps)
+            returns = RoundTrips(self._subject(one_step, states)).reversibility()
+        require("reversible", returns)
+        require("volume preserving", check_volume(subject))
+        require("consistent in its momenta", check_momentum_law(subject))

@@ -59,8 +59,9 @@ def test_u1_plaquette_in_two_dimensions(extent, chains, digits):
         (2, 2.0, 0.43312743, 5000),
         (3, 6.0, 0.42253174, 2500),
         (4, 12.0, 0.42969666, 1500),
-        pytest.param(6, 36.0, 0.52516418, 1000, marks=slow),
-        pytest.param(8, 64.0, 0.51549471, 1000, marks=slow),
+        # These digits are from the derivative of the determinant, in 60-digit arithmetic.
+        pytest.param(6, 36.0, 0.52516414, 1000, marks=slow),
+        pytest.param(8, 64.0, 0.51549499, 1000, marks=slow),
     ],
 )
 def test_su_n_plaquette_in_two_dimensions(n, beta, digits, draws):

@@ -46,8 +46,9 @@ def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
     s = {k: subject.bench.potential(manifold.project(q + k * h * velocity)) for k in range(-2, 3)}
     slope, coarse = (s[1] - s[-1]) / (2 * h), (s[2] - s[-2]) / (4 * h)
     kink = (4 * (s[1] + s[-1]) - (s[2] + s[-2]) - 6 * s[0]) / h
-    # The potential is rounded, and so is the point.
-    rounding = 10 * EPS * (np.abs(s[0]) + largest(q) * largest(force) + 1) / h
+    # The potential is rounded, and so is the point: coarsely, if its constraint has cancellations.
+    blur = np.maximum(10 * EPS * largest(q), np.max(manifold.distance(q), initial=0.0))
+    rounding = (10 * EPS * (np.abs(s[0]) + 1) + blur * largest(force)) / h
     rounding += 10 * EPS * size * np.abs(subject.kinetic_energy(q, p + unit))
     uncertainty = 10 * (np.abs(slope - coarse) + np.abs(kink) + rounding)
     return (

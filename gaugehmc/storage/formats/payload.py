@@ -1,0 +1,136 @@
+"""The links as a file stores them: site after site, each a row-major matrix for each direction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.storage.formats.checksums import Checksum, Sums
+from gaugehmc.storage.formats.determinants import cofactors
+from gaugehmc.storage.formats.protocol import Source, check_memory, check_size, group_name
+from gaugehmc.storage.formats.slabs import slabs
+from gaugehmc.storage.formats.survey import TOLERANCE
+from gaugehmc.storage.formats.text import extents
+from manifolds import MatrixGroup
+from manifolds.tracing import Array
+
+Order = Callable[[tuple[int, ...], Array], tuple[Array, ...]]
+"""From the lattice's shape and places in the file, counted in sites, to an index of `links`."""
+
+_PROBED_SITES = 8
+
+
+def x_fastest(shape: tuple[int, ...], places: Array) -> tuple[Array, ...]:
+    return np.unravel_index(places, shape, order="F")
+
+
+def number_type(group: MatrixGroup, precision: int, byte_order: str) -> np.dtype:
+    is_complex = np.dtype(group.dtype).kind == "c"
+    return np.dtype(byte_order + (f"c{precision // 4}" if is_complex else f"f{precision // 8}"))
+
+
+def unit_rows(numbers: Array, n: int) -> int:
+    """How many rows of length n have norm 1, as all do that are read in the right way."""
+    with np.errstate(all="ignore"):
+        norms = (np.abs(numbers.reshape(-1, n)) ** 2).sum(axis=1)
+        return int(np.count_nonzero(np.abs(norms - 1) <= TOLERANCE))
+
+
+@dataclass(frozen=True)
+class Payload:
+    shape: tuple[int, ...]
+    group: MatrixGroup
+    precision: int
+    byte_order: str = ">"
+    omits_last_row: bool = False
+    order: Order = x_fastest
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self._site_bytes
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return number_type(self.group, self.precision, self.byte_order)
+
+    @property
+    def _site_numbers(self) -> int:
+        return len(self.shape) * (self.group.n - self.omits_last_row) * self.group.n
+
+    @property
+    def _site_bytes(self) -> int:
+        return self._site_numbers * self._dtype.itemsize
+
+    def nearest_precision(self, size: int) -> Payload:
+        """For a file that does not state its own."""
+        choices = (replace(self, precision=precision) for precision in (32, 64))
+        return min(choices, key=lambda choice: abs(choice.size - size))
+
+    def check(self, source: Source, size: int) -> None:
+        """That `size` bytes are this payload, that it is what the caller expects, and it fits."""
+        source.check_expected(self.shape, self.group)
+        what = f"{group_name(self.group)} on {extents(self.shape)} in {self.precision} bits"
+        check_size(size, self.size, what)
+        check_memory(self.shape, self.group)
+
+    def with_byte_order(self, source: Source, offset: int, choices: Sequence[str]) -> Payload:
+        """The one of `choices` in which the first links are unitary."""
+
+        def score(choice: Payload) -> int:
+            count = min(_PROBED_SITES, math.prod(self.shape)) * self._site_numbers
+            return unit_rows(source.array(offset, choice._dtype, count), self.group.n)
+
+        best = max((replace(self, byte_order=choice) for choice in choices), key=score)
+        if not score(best):
+            names = " or ".join({">": "big", "<": "little"}[choice] for choice in choices)
+            raise InputError(f"its first links are not unitary, read as {names}-endian")
+        return best
+
+    def verify(self, source: Source, offset: int, checksum: Checksum, stated: Sums) -> None:
+        """A pass of its own, so that a corrupt file is refused before its field is allocated."""
+        found = checksum(numbers for _, numbers in self._stored(source, offset))
+        if found != stated:
+            has, says = (" ".join(f"{x:08x}" for x in sums) for sums in (found, stated))
+            raise InputError(f"it is corrupt: its checksum is {has}, and it states {says}")
+
+    def read(self, source: Source, offset: int) -> Array:
+        n, dimensions = self.group.n, len(self.shape)
+        links = np.empty((*self.shape, dimensions, n, n), self.group.dtype)
+        for places, numbers in self._stored(source, offset):
+            rows = numbers.reshape(len(places), dimensions, -1, n)
+            with np.errstate(all="ignore"):
+                matrices = np.empty((len(places), dimensions, n, n), links.dtype)
+                matrices[:, :, : rows.shape[2]] = rows
+                if self.omits_last_row:
+                    u = np.moveaxis(matrices, (2, 3), (0, 1))
+                    u[-1] = np.conj(cofactors(u[:-1]))
+            links[self.order(self.shape, places)] = matrices
+        return links
+
+    def write(self, file: BinaryIO, links: Array, checksum: Checksum | None = None) -> Sums:
+        def written() -> Iterator[Array]:
+            for places in self._places():
+                numbers = np.ascontiguousarray(links[self.order(self.shape, places)], self._dtype)
+                file.write(numbers.data)
+                yield numbers.reshape(len(places), -1)
+
+        if checksum is not None:
+            return checksum(written())
+        for _ in written():
+            pass
+        return ()
+
+    def _places(self) -> Iterator[Array]:
+        for (cut,) in slabs([math.prod(self.shape)], self._site_bytes):
+            yield np.arange(cut.start, cut.stop)
+
+    def _stored(self, source: Source, offset: int) -> Iterator[tuple[Array, Array]]:
+        for places in self._places():
+            start = offset + int(places[0]) * self._site_bytes
+            numbers = source.array(start, self._dtype, len(places) * self._site_numbers)
+            yield places, numbers.reshape(len(places), -1)

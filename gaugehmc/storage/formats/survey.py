@@ -1,0 +1,111 @@
+"""One pass over a field, which checks that it is on its group and takes the means for a header.
+
+The means are the plain ones of other programs: over all 6V plaquettes and 4V links, with absent
+links as zeros, and no twist. No sum goes through BLAS, whose rounding depends on its threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.lattice.gauge.groups import family_of
+from gaugehmc.lattice.gauge.paths import axis_names
+from gaugehmc.storage.formats.determinants import determinant
+from gaugehmc.storage.formats.slabs import Slab, slabs
+from manifolds.tracing import Array
+
+TOLERANCE = 1e-4
+"""For each entry of UU† - 1, and for det U - 1."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    plaquette: float
+    """NaN unless it was asked for."""
+    link_trace: float
+    typical_error: float
+    """A median distance from the group, which tells links that were once held in 32 bits."""
+
+
+def survey(field: GaugeField, with_plaquette: bool) -> Survey:
+    links, n, dimensions = field.links, field.group.n, len(field.shape)
+    is_open, is_special = field.boundaries.is_open, family_of(field.group) != "U"
+    plaquettes, traces, typical_error = [], [], None
+    for slab in slabs(field.shape, links[(0,) * dimensions].nbytes):
+        u = _by_entry(links[slab])
+        with np.errstate(all="ignore"):
+            errors = np.stack([_errors(each, is_special) for each in u], axis=-1)
+        if is_open and slab[-1].stop == field.shape[-1]:
+            errors[..., -1, -1] = 0
+        if not errors.max() <= TOLERANCE:
+            raise _off_group(field, slab, errors)
+        if typical_error is None:
+            typical_error = float(np.median(errors))
+        traces.append(np.trace(u.real, axis1=1, axis2=2).sum())
+        plaquettes.append(_plaquette_sum(links, slab, u) if with_plaquette else math.nan)
+    count = math.prod(field.shape) * dimensions * n
+    plaquette = math.fsum(plaquettes) / (count * (dimensions - 1) / 2)
+    return Survey(plaquette, math.fsum(traces) / count, typical_error or 0.0)
+
+
+def _by_entry(links: Array) -> Array:
+    """As `u[mu, row, column, x, y, z, t]`, since NumPy is slow over short inner axes."""
+    return np.ascontiguousarray(np.moveaxis(links, (-3, -2, -1), (0, 1, 2)))
+
+
+def _product(a: Array, b: Array) -> Array:
+    total = a[:, 0, None] * b[0]
+    for k in range(1, len(b)):
+        total += a[:, k, None] * b[k]
+    return total
+
+
+def _errors(u: Array, is_special: bool) -> Array:
+    conjugate = u.conj()
+    errors = np.abs(determinant(u) - 1) if is_special else 0.0
+    for i, row in enumerate(u):
+        overlaps = (conjugate[i:] * row).sum(axis=1)
+        overlaps[0] -= 1
+        errors = np.maximum(errors, np.abs(overlaps).max(axis=0))
+    return errors
+
+
+def _ahead(links: Array, slab: Slab, u: Array, mu: int) -> Array:
+    """`u` at x + mu."""
+    start, stop, extent = slab[mu].start, slab[mu].stop, links.shape[mu]
+    if stop - start == extent:
+        return np.roll(u, -1, 3 + mu)
+    beyond = _by_entry(
+        links[(*slab[:mu], slice(stop % extent, stop % extent + 1), *slab[mu + 1 :])]
+    )
+    if stop - start == 1:
+        return beyond
+    return np.concatenate([u[(slice(None),) * (3 + mu) + (slice(1, None),)], beyond], 3 + mu)
+
+
+def _plaquette_sum(links: Array, slab: Slab, u: Array) -> float:
+    """Σ Re tr AB†, where A and B are the two ways from x to x + mu + nu."""
+    ahead, total = [_ahead(links, slab, u, mu) for mu in range(len(u))], 0.0
+    for mu, nu in itertools.combinations(range(len(u)), 2):
+        a, b = _product(u[mu], ahead[mu][nu]), _product(u[nu], ahead[nu][mu])
+        total += (a.ravel().view(float) * b.ravel().view(float)).sum()
+    return total
+
+
+def _off_group(field: GaugeField, slab: Slab, errors: Array) -> InputError:
+    *offsets, mu = place = tuple(np.argwhere(~(errors <= TOLERANCE))[0])
+    site = tuple(int(cut.start + offset) for cut, offset in zip(slab, offsets, strict=True))
+    link = field.links[site][mu]
+    if not np.isfinite(link).all():
+        cause = "is not finite"
+    elif not link.any():
+        cause = "is zero, and not part of an open boundary in time"
+    else:
+        cause = f"is not in {field.group}: it is off by {errors[place]:.2g}"
+    return InputError(f"the {axis_names(len(site))[mu]} link at {site} {cause}")

@@ -18,7 +18,7 @@ from gaugehmc.storage.formats.checksums import scidac_checksum
 from gaugehmc.storage.formats.lime import BEGINS, ENDS, Records, element, elements
 from gaugehmc.storage.formats.payload import Payload, number_type
 from gaugehmc.storage.formats.protocol import Format, Reading, Source, Writing
-from manifolds import MatrixGroup
+from manifolds import SU, MatrixGroup
 
 _EXTENTS = ("lx", "ly", "lz", "lt")
 _LETTERS = {32: "F", 64: "D"}
@@ -53,7 +53,8 @@ def _stated_group(ildg: str, scidac: str, expected: MatrixGroup | None) -> Matri
         n = text.parse_count("number of colours", colours)
         is_expected = expected is not None and expected.n == n
         return expected if is_expected else text.stated_group("SU" if n > 1 else "U", colours)
-    return None
+    # The first ILDG files could hold nothing else, and some do not say so.
+    return SU(3) if ildg and expected is None else None
 
 
 def _payload(source: Source, records: Records, size: int) -> Payload:

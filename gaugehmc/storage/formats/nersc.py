@@ -35,7 +35,9 @@ class _Header:
         self.size = end.end() + 1 + is_crlf
         self._values: dict[str, set[str]] = {}
         for line in re.split("[\r\n]", lines.decode("utf-8-sig", "replace").upper()):
-            key, _, value = line.partition("=")
+            # Skipping a line that lacks its = would silently skip a checksum or a twist.
+            pair = line if "=" in line else re.sub(r"[\s:]+", "=", line.strip(), count=1)
+            key, _, value = pair.partition("=")
             if value.strip():
                 self._values.setdefault("".join(key.split()), set()).add(value.strip())
 

@@ -1,11 +1,11 @@
-"""Going through a field in pieces that fit in a core's cache."""
+"""Going through a field in pieces that fit in the cache."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 
-SLAB_BYTES = 600_000
+SLAB_BYTES = 1_200_000
 
 Slab = tuple[slice, ...]
 

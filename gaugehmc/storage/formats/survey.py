@@ -37,8 +37,11 @@ def survey(field: GaugeField, with_plaquette: bool) -> Survey:
     links, n, dimensions = field.links, field.group.n, len(field.shape)
     is_open, is_special = field.boundaries.is_open, family_of(field.group) != "U"
     plaquettes, traces, typical_error = [], [], None
-    for slab in slabs(field.shape, links[(0,) * dimensions].nbytes):
-        u = _by_entry(links[slab])
+    cuts = list(slabs(field.shape, links[(0,) * dimensions].nbytes))
+    # Taken anew for each slab, its page faults would cost as much as all the arithmetic.
+    room = np.empty(dimensions * links[cuts[0]].size, links.dtype)
+    for slab in cuts:
+        u = np.ascontiguousarray(_by_entry(links[slab]))
         with np.errstate(all="ignore"):
             errors = np.stack([_errors(each, is_special) for each in u], axis=-1)
         if is_open and slab[-1].stop == field.shape[-1]:
@@ -48,7 +51,7 @@ def survey(field: GaugeField, with_plaquette: bool) -> Survey:
         if typical_error is None:
             typical_error = float(np.median(errors))
         traces.append(np.trace(u.real, axis1=1, axis2=2).sum())
-        plaquettes.append(_plaquette_sum(links, slab, u) if with_plaquette else math.nan)
+        plaquettes.append(_plaquette_sum(links, slab, u, room) if with_plaquette else math.nan)
     count = math.prod(field.shape) * dimensions * n
     plaquette = math.fsum(plaquettes) / (count * (dimensions - 1) / 2)
     return Survey(plaquette, math.fsum(traces) / count, typical_error or 0.0)
@@ -56,7 +59,7 @@ def survey(field: GaugeField, with_plaquette: bool) -> Survey:
 
 def _by_entry(links: Array) -> Array:
     """As `u[mu, row, column, x, y, z, t]`, since NumPy is slow over short inner axes."""
-    return np.ascontiguousarray(np.moveaxis(links, (-3, -2, -1), (0, 1, 2)))
+    return np.moveaxis(links, (-3, -2, -1), (0, 1, 2))
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -76,22 +79,13 @@ def _errors(u: Array, is_special: bool) -> Array:
     return errors
 
 
-def _ahead(links: Array, slab: Slab, u: Array, mu: int) -> Array:
-    """`u` at x + mu."""
-    start, stop, extent = slab[mu].start, slab[mu].stop, links.shape[mu]
-    if stop - start == extent:
-        return np.roll(u, -1, 3 + mu)
-    beyond = _by_entry(
-        links[(*slab[:mu], slice(stop % extent, stop % extent + 1), *slab[mu + 1 :])]
-    )
-    if stop - start == 1:
-        return beyond
-    return np.concatenate([u[(slice(None),) * (3 + mu) + (slice(1, None),)], beyond], 3 + mu)
-
-
-def _plaquette_sum(links: Array, slab: Slab, u: Array) -> float:
+def _plaquette_sum(links: Array, slab: Slab, u: Array, room: Array) -> float:
     """Σ Re tr AB†, where A and B are the two ways from x to x + mu + nu."""
-    ahead, total = [_ahead(links, slab, u, mu) for mu in range(len(u))], 0.0
+    ahead, total = room[: len(u) * u.size].reshape(len(u), *u.shape), 0.0
+    for mu, cut in enumerate(slab):
+        edge, before = cut.stop % links.shape[mu], (slice(None),) * (3 + mu)
+        ahead[mu][*before, :-1] = u[*before, 1:]
+        ahead[mu][*before, -1:] = _by_entry(links[*slab[:mu], edge : edge + 1, *slab[mu + 1 :]])
     for mu, nu in itertools.combinations(range(len(u)), 2):
         a, b = _product(u[mu], ahead[mu][nu]), _product(u[nu], ahead[nu][mu])
         total += (a.ravel().view(float) * b.ravel().view(float)).sum()

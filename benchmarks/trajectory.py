@@ -13,8 +13,8 @@ import time
 import numpy as np
 
 import gaugehmc as gh
-from gaugehmc.cli.runfile import parse_group
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
+from gaugehmc.lattice.gauge.groups import parse_group
 from manifolds.tracing import repeat
 
 METHOD = gh.HMC(integrator="leapfrog", steps=20, length=1.0)
@@ -27,8 +27,7 @@ def best_seconds(grid, sweep, **fields):
     for _ in range(6):
         began = time.perf_counter()
         sweep(**fields)
-        grid.device.flush()
-        grid.device.to_host(fields["y"].array[:1, 0, 0])
+        grid.device.wait()
         times.append(time.perf_counter() - began)
     return min(times)
 

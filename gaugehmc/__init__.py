@@ -4,34 +4,59 @@ from gaugehmc.analysis.estimates import Estimate, estimate
 from gaugehmc.checks.report import Report
 from gaugehmc.checks.verification import verify
 from gaugehmc.errors import InputError
-from gaugehmc.lattice.gauge import GaugeTheory
+from gaugehmc.lattice.gauge.actions import DBW2, Iwasaki, Loops, Symanzik, Wilson
+from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.lattice.gauge.flow import Flow
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.lattice.gauge.measurements import Measure, WilsonLoops
+from gaugehmc.lattice.gauge.stout import Stout
+from gaugehmc.lattice.gauge.theory import GaugeTheory
+from gaugehmc.lattice.gauge.tools import action_and_force, measure, smear
 from gaugehmc.lattice.scalar import Phi4
 from gaugehmc.lattice.site_field import FieldTheory
-from gaugehmc.lattice.wilson import Wilson
+from gaugehmc.reporting import report
 from gaugehmc.run import Run
 from gaugehmc.sampler.hmc import HMC
 from gaugehmc.sampler.schemes import Scheme, nested
 from gaugehmc.sampler.target import Target
 from gaugehmc.sampling import sample
+from gaugehmc.storage.configurations import read_gauge
 from gaugehmc.storage.directory import load
+from gaugehmc.storage.formats import write_gauge
 from manifolds.tracing import TraceError
 
 __all__ = [
+    "DBW2",
     "HMC",
     "Estimate",
     "FieldTheory",
+    "Flow",
+    "GaugeField",
     "GaugeTheory",
+    "HeatBath",
     "InputError",
+    "Iwasaki",
+    "Loops",
+    "Measure",
     "Phi4",
     "Report",
     "Run",
     "Scheme",
+    "Stout",
+    "Symanzik",
     "Target",
     "TraceError",
     "Wilson",
+    "WilsonLoops",
+    "action_and_force",
     "estimate",
     "load",
+    "measure",
     "nested",
+    "read_gauge",
+    "report",
     "sample",
+    "smear",
     "verify",
+    "write_gauge",
 ]

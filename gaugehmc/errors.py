@@ -27,6 +27,12 @@ def finite_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive_number(name: str, value: Any) -> float:
+    if finite_number(name, value) <= 0:
+        raise InputError(f"{name} must be positive, not {value!r}")
+    return float(value)
+
+
 def suggestion(word: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"

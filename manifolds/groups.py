@@ -14,7 +14,10 @@ from manifolds import matrices
 from manifolds.matrices import abs_squared, dagger, per_matrix
 from manifolds.protocol import Drift, DriftInfo
 from manifolds.space import Space, size_argument
-from manifolds.tracing import Array
+from manifolds.tracing import Array, repeat, while_loop
+
+# Within the Taylor radius a commutator multiplies a norm by at most 1.14, and 1.14¹⁸/19! < 1e-16.
+_COMMUTATORS = 17
 
 
 class MatrixGroup(Space):
@@ -58,6 +61,23 @@ class MatrixGroup(Space):
     def transport(self, u: Array, x: Array) -> Array:
         """U†XU."""
         return dagger(u) @ (x @ u)
+
+    def mean_transport(self, z: Array, x: Array) -> Array:
+        """∫₀¹ exp(-sZ) X exp(sZ) ds, which carries a force on exp(Z) back to one on Z."""
+        scale = matrices.halving(matrices.norm_squared(z))
+        small = per_matrix(scale) * z
+
+        def horner(i: Array, entries: Array) -> Array:
+            product = self.unpack_algebra(entries) @ small
+            return self.pack_algebra(x + (product - dagger(product)) * (1 / (_COMMUTATORS + 1 - i)))
+
+        def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            scale, u, mean = state
+            return 2 * scale, u @ u, (mean + self.transport(u, mean)) / 2
+
+        series = self.unpack_algebra(repeat(_COMMUTATORS, horner, self.pack_algebra(x)))
+        start = (scale, self.exp(small), series)
+        return while_loop(lambda state: state[0] < 1, double, start, matrices.MAX_SQUARINGS)[2]
 
     def momentum(self, q: Array, normals: Array) -> Array:
         return self.from_coefficients(normals)

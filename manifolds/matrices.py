@@ -14,7 +14,7 @@ TAYLOR_RADIUS = 0.8
 TAYLOR = [1 / math.factorial(k) for k in range(17)]
 
 # Past a norm of 2⁶⁴ no digit of an exponential is determined.
-_MAX_SQUARINGS = 64
+MAX_SQUARINGS = 64
 
 
 def dagger(a: Array) -> Array:
@@ -34,19 +34,24 @@ def abs_squared(z: Array) -> Array:
     return z.real * z.real + z.imag * z.imag
 
 
-def scale_and_square(x: Array, size_squared: Array, small_exp: Callable[[Array], Array]) -> Array:
-    """exp(X) = exp(X/2ˢ)^(2ˢ), with the least s that brings X within the Taylor radius."""
-    scale = while_loop(
+def halving(size_squared: Array) -> Array:
+    """The largest of 1, ½, ¼, … that brings a matrix of this size within the Taylor radius."""
+    return while_loop(
         lambda scale: scale * scale * size_squared > TAYLOR_RADIUS**2,
         lambda scale: scale / 2,
         np.ones_like(size_squared),
-        _MAX_SQUARINGS,
+        MAX_SQUARINGS,
     )
+
+
+def scale_and_square(x: Array, size_squared: Array, small_exp: Callable[[Array], Array]) -> Array:
+    """exp(X) = exp(X/2ˢ)^(2ˢ)."""
+    scale = halving(size_squared)
     _, result = while_loop(
         lambda state: state[0] < 1,
         lambda state: (2 * state[0], state[1] @ state[1]),
         (scale, small_exp(per_matrix(scale) * x)),
-        _MAX_SQUARINGS,
+        MAX_SQUARINGS,
     )
     return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -134,3 +135,55 @@ class Product(Manifold):
 
     def with_exact_drift(self) -> Manifold:
         return Product(**{name: part.with_exact_drift() for name, part in self.parts.items()})
+
+
+class Copies(Manifold):
+    """`count` points of a group, along a new first axis."""
+
+    def __init__(self, manifold: Manifold, count: int) -> None:
+        self.manifold, self.count = manifold, count
+        self.shape, self.dimension = (count, *manifold.shape), count * manifold.dimension
+        self.dtype, self.measure, self.diameter = (
+            manifold.dtype,
+            manifold.measure,
+            manifold.diameter,
+        )
+        self.drift_info, self.momentum_law = manifold.drift_info, manifold.momentum_law
+
+    def __repr__(self) -> str:
+        return f"{self.manifold}^{self.count}"
+
+    def momentum(self, q: Array, normals: Array) -> Array:
+        return self.manifold.momentum(q, normals.reshape(*normals.shape[:-1], self.count, -1))
+
+    def kinetic_energy(self, q: Array, p: Array) -> Array:
+        return np.sum(self.manifold.kinetic_energy(q, p), axis=-1)
+
+    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+        axis = -len(self.shape)
+        pairs = zip(np.moveaxis(q, axis, 0), np.moveaxis(p, axis, 0), strict=True)
+        ends = [self.manifold.drift(*pair, dt) for pair in pairs]
+        q, p = np.stack([end.q for end in ends], axis), np.stack([end.p for end in ends], axis)
+        return functools.reduce(Drift.then, ends)._replace(q=q, p=p)
+
+    def force(self, q: Array, gradient: Array) -> Array:
+        return self.manifold.force(q, gradient)
+
+    def velocity(self, q: Array, p: Array) -> Array:
+        return self.manifold.velocity(q, p)
+
+    def draw(self, ambient: Array) -> Array:
+        return self.manifold.draw(ambient)
+
+    def project(self, q: Array) -> Array:
+        return self.manifold.project(q)
+
+    def distance(self, q: Array) -> Array:
+        return np.sum(self.manifold.distance(q), axis=-1)
+
+    @property
+    def origin(self) -> Array:
+        return np.broadcast_to(self.manifold.origin, self.shape)
+
+    def with_exact_drift(self) -> Manifold:
+        return Copies(self.manifold.with_exact_drift(), self.count)

@@ -116,6 +116,7 @@ def build_module(directory):
     module.asarray = lambda array: DeviceArray(np.array(array))
     module.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)
     runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, memGetInfo=lambda: (10**9, 10**9))
+    runtime.deviceSynchronize = lambda: None
     module.cuda = types.SimpleNamespace(
         runtime=runtime, nvrtc=types.SimpleNamespace(getVersion=lambda: (12, 9))
     )

@@ -88,7 +88,10 @@ class LatticeProbe:
         self.terms = range(theory.term_count)
 
     def host(self, field):
-        return self.system.grid.download(field)[0]
+        content = self.system.content
+        is_point = field.codecs == tuple(content.points)
+        codec = content.host_point if is_point else content.host_momentum
+        return self.system.grid.download(field.seen_through(codec))[0]
 
     def momenta(self, trajectory=0):
         return self.system.refresh(self.q, Stream(1, None, trajectory))

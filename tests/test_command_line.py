@@ -59,10 +59,11 @@ def test_run_shows_progress_and_summary_repeats_its_result(command):
     assert {"mean", "error", "tau_int"} <= set(summary["observables"]["plaquette"])
 
 
-def test_without_out_each_run_gets_a_directory_of_its_own(command, tmp_path):
-    for _ in range(2):
-        assert command("run", "small.toml")[0] == 0
-    assert [gh.load(path).seed for path in (tmp_path / "runs").iterdir()] == [4, 4]
+def test_without_out_the_directory_follows_from_the_settings(command, tmp_path):
+    for change in ("seed=4", "hmc.trajectories=50", "seed=5"):
+        assert command("run", "small.toml", "--set", change)[0] == 0
+    runs = map(gh.load, (tmp_path / "runs").iterdir())
+    assert sorted((run.seed, len(run.seconds)) for run in runs) == [(4, 50), (5, 40)]
 
 
 def test_a_run_is_extended_by_the_same_command(command):
@@ -176,7 +177,7 @@ def test_ctrl_c_saves_and_says_how_to_go_on(tmp_path):
     process.send_signal(signal.SIGINT)
     errors = process.communicate(timeout=60)[1]
     assert process.returncode == 130
-    assert "--out a" in errors
+    assert "the same command goes on with the run in a" in errors
     assert "Traceback" not in errors
     assert gh.load(tmp_path / "a").final is not None
 

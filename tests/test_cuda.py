@@ -70,7 +70,7 @@ def ask_for_every_kernel(theory):
 
 def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
     ask_for_every_kernel(gh.GaugeTheory((4, 4, 4, 4), SU(3), gh.Wilson(6.0)))
-    headline = {"fieldstrength", "wilsonkick", "drift", "refresh", "wilsonaction", "select"}
+    headline = {"loopforces", "transportkick", "drift", "refresh", "loopaction", "select"}
     assert {f"sweep_{name}" for name in headline} <= set(sources.values())
     for source, name in sources.items():
         spills = re.findall(r"(\d+) bytes spill", nvrtc(source))
@@ -104,7 +104,7 @@ def test_whole_transitions_and_every_graph_feature_compile_for_sm_90(nvrtc, sour
 
 
 def test_a_trajectory_brings_back_one_small_transfer(emulated_gpu, monkeypatch):
-    theory, method = gh.GaugeTheory((8, 8), U1(), gh.Wilson(2.0)), gh.HMC(steps=1, length=1)
+    theory, method = gh.GaugeTheory((8, 8), SU(2), gh.Wilson(2.0)), gh.HMC(steps=1, length=1)
     transfers = {}
     for draws in (1, 11):
         monkeypatch.setattr(fake_cupy.DeviceArray, "transfers", transfers.setdefault(draws, []))

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 import scipy.linalg
@@ -8,7 +6,6 @@ from helpers import EPS, LatticeProbe, dagger, haar, phi4_action, plaquette, wil
 import gaugehmc as gh
 from gaugehmc.jit import Grid
 from gaugehmc.jit.cpu import Cpu
-from gaugehmc.lattice.terms import derived_force
 from manifolds import SU, U1
 
 GAUGE_CASES = [
@@ -49,17 +46,6 @@ def test_the_action_is_gauge_invariant_and_the_force_covariant(group, shape, rng
     before, after = gauge_probe(group, links), gauge_probe(group, g @ links @ dagger(ahead))
     np.testing.assert_allclose(after.potential[0].values, before.potential[0].values, atol=1e-11)
     np.testing.assert_allclose(after.force(), g @ before.force() @ dagger(g), atol=1e-13)
-
-
-@pytest.mark.parametrize(("group", "shape"), [(U1(), (3, 1, 4)), (SU(3), (2, 5))], ids=str)
-def test_the_force_derived_from_the_plaquette_equals_the_written_one(group, shape, rng):
-    links = haar(group, rng, *shape, len(shape))
-    theory = gh.GaugeTheory(shape, group, gh.Wilson(2.5))
-    (term,) = theory.terms
-    force = derived_force(term.density, group, len(shape), len(shape))
-    theory.terms = [dataclasses.replace(term, force=force)]
-    expected = gauge_probe(group, links).force()
-    np.testing.assert_allclose(LatticeProbe(theory, links).force(), expected, atol=1e-13)
 
 
 @pytest.mark.parametrize("shape", SCALAR_SHAPES, ids=str)
@@ -209,17 +195,28 @@ def test_a_start_in_single_precision_is_put_on_the_group_and_a_wrong_one_refused
 
 
 @pytest.mark.parametrize("integrator", ["omf4", "force-gradient"])
-def test_the_memory_reserved_is_the_memory_allocated(integrator, monkeypatch):
-    reserved, allocated, field = [], [], Grid.field
-    monkeypatch.setattr(Grid, "reserve", lambda grid, numbers: reserved.append(numbers))
+def test_all_the_memory_that_a_run_takes_is_counted_before_any_is_taken(integrator, monkeypatch):
+    events, check, zeros = [], Grid.check_memory, Cpu.zeros
 
-    def counted(grid, codec, elements=1):
-        allocated.append(codec.size * elements * (codec.dtype == np.float64))
-        return field(grid, codec, elements)
+    def counted(grid):
+        events.append(("counted", sum(x.size for x in grid._buffers if x.dtype == np.float64)))
+        check(grid)
 
-    monkeypatch.setattr(Grid, "field", counted)
-    few_trajectories(THEORIES[4], integrator)
-    assert reserved == [sum(allocated)]
+    def taken(device, shape, dtype):
+        events.append(("taken", np.prod(shape) * (dtype == np.float64)))
+        return zeros(device, shape, dtype)
+
+    monkeypatch.setattr(Grid, "check_memory", counted)
+    monkeypatch.setattr(Cpu, "zeros", taken)
+    action = gh.Iwasaki(2.0) + gh.Stout(0.1)(gh.Wilson(1.0))
+    theory = gh.GaugeTheory((3, 4), SU(2), action, boundary="open")
+    measure = ["polyakov", gh.Flow(0.1, every=2), gh.WilsonLoops(2, 2)]
+    few_trajectories(
+        theory, integrator, measure=measure, thermalise=0, init=np.tile(np.eye(2), (3, 4, 2, 1, 1))
+    )
+    assert [kind for kind, _ in events[:3]] == ["counted", "counted", "taken"]
+    late = sum(size for _, size in events[2:]) - events[1][1]
+    assert 0 <= late < 0.02 * events[1][1]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ OPTIONS = {"draws": 20, "chains": 2, "seed": 1, "init": "hot"}
 
 
 def assert_same(run, other):
-    for name in ("method", "seed", "warmup", "observables", "stats", "draws"):
+    for name in ("method", "seed", "warmup", "observables", "stats", "draws", "measurements"):
         np.testing.assert_equal(getattr(run, name), getattr(other, name), name)
     np.testing.assert_array_equal(run.final, other.final)
 
@@ -60,8 +60,8 @@ def test_a_run_that_dies_just_before_a_commit_goes_on_bit_for_bit(commits, tmp_p
         published.append(publish(writer, manifest))
 
     with monkeypatch.context() as patch:
-        patch.setattr("gaugehmc.sampling._SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr("gaugehmc.sampling._RUN_TIME_PER_CHECKPOINT_TIME", 0)
+        patch.setattr("gaugehmc.sampling.stopping._SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr("gaugehmc.sampling.stopping._RUN_TIME_PER_CHECKPOINT_TIME", 0)
         patch.setattr(RunWriter, "_publish", dies)
         with pytest.raises(KeyboardInterrupt):
             gh.sample(THEORY, **options, out=tmp_path)
@@ -136,6 +136,10 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(tmp_path):
     np.testing.assert_allclose(
         stored.observables["plaquette"][:, -1], [plaquette(u) for u in stored.final]
     )
-    extended = gh.sample(THEORY, **OPTIONS, warmup=10, out=tmp_path / "run")
+    assert stored.measurements["flow_t"].tolist() == [[[0, 0.1, 0.2]] * 2] * 2
+    measure = [gh.Measure("polyakov_re"), gh.Flow(0.2, every=4)]
+    extended = gh.sample(
+        THEORY, **OPTIONS, warmup=10, thermalise=2, measure=measure, out=tmp_path / "run"
+    )
     np.testing.assert_array_equal(extended.stats["delta_h"][:, :10], stored.stats["delta_h"])
     assert extended.stats["accepted"].shape == (2, 20)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError
+from manifolds.tracing import Array
 
 MIN_DRAWS = 8
 """In each chain. With fewer, no error is given."""
@@ -64,3 +65,13 @@ def estimate(series: Any) -> Estimate:
     ess = float(array_stats.ess(scaled, method="mean"))
     error = span * float(scaled.std(ddof=1)) / math.sqrt(ess)
     return Estimate(mean, error, values.size / (2 * ess), ess)
+
+
+def autocorrelation(series: Array) -> Array:
+    """ρ(t) of each chain of (chains, draws), averaged."""
+    from arviz_stats.base import array_stats
+
+    covariance = array_stats.autocov((series - series.mean()) / np.ptp(series), axis=-1).mean(
+        axis=0
+    )
+    return covariance / covariance[0]

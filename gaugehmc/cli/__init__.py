@@ -2,16 +2,19 @@
 
 import json
 import sys
-import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from gaugehmc import reporting
 from gaugehmc.checks import verification
-from gaugehmc.cli import runfile
+from gaugehmc.cli import fields, runfile
+from gaugehmc.cli.options import AsJson, DeviceName, Overrides, Threads, parse_duration
 from gaugehmc.errors import InputError
+from gaugehmc.sampler.hmc import HMC
 from gaugehmc.sampling import sample
+from gaugehmc.storage.configurations import names_a_file, read_start
 from gaugehmc.storage.directory import load
 
 app = typer.Typer(
@@ -23,20 +26,7 @@ app = typer.Typer(
 )
 
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as action.beta=5.8."),
-]
-DeviceName = Annotated[str, typer.Option("--device", metavar="cpu|cuda", help="Where to run.")]
-Threads = Annotated[
-    int | None, typer.Option("--threads", metavar="N", help="Left out: every core.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _new_directory(file: Path | None) -> Path:
-    stem = f"{file.stem if file else 'example'}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return Path("runs", f"{stem}-{time.time_ns() % 10**9 // 1000:06}")
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 
 
 @app.command()
@@ -49,22 +39,32 @@ def run(
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="A run in it is resumed or extended. Left out: a new directory in runs/.",
+            help="A run in it is resumed or extended. Left out: one in runs/ for these settings.",
         ),
     ] = None,
     overrides: Overrides = None,
     device: DeviceName = "cpu",
     threads: Threads = None,
+    wall_time: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Save and stop within this time: 11:30:00, 90m or 45s."),
+    ] = None,
 ) -> None:
     """Sample a gauge field, and print the summary."""
-    arguments = runfile.read(file, overrides or []).sample_arguments()
-    out = out or _new_directory(file)
+    limit = None if wall_time is None else parse_duration(wall_time)
+    tables = runfile.read(file, overrides or [])
+    arguments: dict[str, Any] = tables.sample_arguments(file.parent if file else Path())
+    out = out or Path("runs", f"{file.stem if file else 'example'}-{tables.digest()}")
+    way_on = f"the same command goes on with the run in {out}"
     try:
-        result = sample(**arguments, device=device, threads=threads, out=out, progress=True)
-    except KeyboardInterrupt:
-        print(f"interrupted: run the same command with --out {out} to go on", file=sys.stderr)
-        raise typer.Exit(130) from None
-    print(f"stored in {out}", file=sys.stderr)
+        result = sample(
+            **arguments, device=device, threads=threads, out=out, wall_time=limit, progress=True
+        )
+    except (KeyboardInterrupt, SystemExit) as stop:
+        print(f"interrupted: {way_on}", file=sys.stderr)
+        raise SystemExit(getattr(stop, "code", 130)) from None
+    news = f"stored in {out}" if result.is_finished else f"stopped at the wall time: {way_on}"
+    print(news, file=sys.stderr)
     print(result)
 
 
@@ -76,12 +76,27 @@ def init() -> None:
 
 @app.command()
 def summary(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")],
+    directory: Directory,
     as_json: AsJson = False,
 ) -> None:
     """Print the estimates and diagnostics of a run, which may still be going on."""
     result = load(directory)
     print(json.dumps(result.summary()) if as_json else result)
+
+
+@app.command()
+def report(
+    directory: Directory,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Left out: DIR/report.html.")
+    ] = None,
+) -> None:
+    """Write one HTML page of plots about a run, and print its path."""
+    print(reporting.report(directory, out))
+
+
+app.command()(fields.measure)
+app.command()(fields.convert)
 
 
 @app.command()
@@ -99,17 +114,21 @@ def verify(
     threads: Threads = None,
 ) -> None:
     """Check that a run file's sampler is exact. The exit status is 1 if a check fails."""
-    arguments = runfile.read(file, overrides or []).sample_arguments()
+    arguments = runfile.read(file, overrides or []).sample_arguments(file.parent)
+    if not isinstance(arguments["method"], HMC):
+        raise InputError("verify checks HMC, and this run file has [heatbath]")
+    if names_a_file(arguments["target"], arguments["init"]):
+        arguments["init"] = read_start(arguments["target"], arguments["init"])
     if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or not plot.parent.is_dir()):
         raise InputError(
             f"--plot needs a .png, .pdf or .svg file in a directory that exists, not {plot}"
         )
     shared = {key: arguments[key] for key in ("target", "method", "seed", "init")}
-    report = verification.verify(**shared, effort=effort, device=device, threads=threads)
-    print(json.dumps(report.summary()) if as_json else report)
+    found = verification.verify(**shared, effort=effort, device=device, threads=threads)
+    print(json.dumps(found.summary()) if as_json else found)
     if plot:
-        report.plot(plot)
-    raise typer.Exit(0 if report.passed else 1)
+        found.plot(plot)
+    raise typer.Exit(0 if found.passed else 1)
 
 
 def main() -> None:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit import elementary, native
-from gaugehmc.jit.device import Launch
+from gaugehmc.jit.device import Launch, Program
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.kernel import Kernel, trace_kernel
-from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
 from gaugehmc.jit.lowering import Lowering
 from gaugehmc.jit.stencil import Stencil
@@ -61,37 +61,43 @@ class Cpu(HostMemory):
         self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
         self._team.run(b"".join(queue), len(queue), threads, owners)
 
+    wait = flush
+
     def compile(
-        self,
-        stencil: Stencil,
-        layout: Layout,
-        fields: Mapping[str, Field],
-        parameters: Sequence[Any],
-    ) -> Launch:
+        self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
+    ) -> Program:
         kernel = lower(trace_kernel(stencil, fields, parameters))
-        function = _load(kernel_ir(kernel, self.lanes))
-        table, neighbours = stencil.table(fields), layout.neighbours(stencil.offsets)
-        data = [node.attr.values for node in kernel.body.data]
+        return functools.partial(self._bind, kernel, _load(kernel_ir(kernel, self.lanes)))
+
+    def _bind(
+        self,
+        kernel: Kernel,
+        function: native.NativeFunction,
+        stencil: Stencil,
+        fields: Mapping[str, Field],
+        neighbours: Neighbours,
+    ) -> Launch:
+        table, data = stencil.table(fields), [node.attr.values for node in kernel.body.data]
         owned = (function, table, neighbours, data)
 
         words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
         words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
         pack = struct.Struct(words).pack
         entries, irregular = neighbours
-        geometry = (entries.ctypes.data, entries.shape[1], irregular.ctypes.data)
+        blocks, columns = entries.shape
+        geometry = (entries.ctypes.data, columns, irregular.ctypes.data)
         data_addresses = [array.ctypes.data for array in data]
         takes_arrays = Kind.DATA in kernel.parameters
         block_work = kernel.body.size + len(kernel.body.inputs)
         piece = max(_WORK_PER_PIECE // (block_work * len(table)), 1)
-        head = (function.address, layout.blocks, len(words), piece, table.ctypes.data)
-        blocks = layout.blocks
+        head = (function.address, blocks, len(words), piece, table.ctypes.data)
 
         def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
             if takes_arrays:
                 copies = [np.array(x, float, order="C") if np.ndim(x) else x for x in parameters]
                 self._owners.append(copies)
                 parameters = [x.ctypes.data if np.ndim(x) else x for x in copies]
-            handles = [word for field in given for word in field.handle]
+            handles = [word for field in given for word in (field.address, field.numbers)]
             self._queue.append(pack(*head, rows, *geometry, *handles, *parameters, *data_addresses))
             self._owners.append((owned, given))
             self._work += rows * blocks * block_work

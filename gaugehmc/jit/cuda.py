@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit.cuda_emitter import THREADS_PER_BLOCK, WARP, kernel_name, kernel_source
-from gaugehmc.jit.device import Launch
+from gaugehmc.jit.device import Launch, Program
 from gaugehmc.jit.fields import Field
-from gaugehmc.jit.kernel import trace_kernel
-from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.kernel import Kernel, trace_kernel
+from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.lowering import Lowering
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array
@@ -59,9 +60,6 @@ class Cuda:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self._cupy.zeros(shape, dtype)
 
-    def handle(self, array: Array) -> Any:
-        return array, np.int64(array.shape[1] * array.shape[2])
-
     def from_host(self, array: Array) -> Array:
         return self._cupy.asarray(np.ascontiguousarray(array))
 
@@ -71,29 +69,39 @@ class Cuda:
     def flush(self) -> None:
         """Kernels and array operations share a stream, so they are already in order."""
 
+    def wait(self) -> None:
+        self._cupy.cuda.runtime.deviceSynchronize()
+
     def compile(
-        self,
-        stencil: Stencil,
-        layout: Layout,
-        fields: Mapping[str, Field],
-        parameters: Sequence[Any],
-    ) -> Launch:
+        self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
+    ) -> Program:
         kernel = trace_kernel(stencil, fields, parameters)
         kernel = dataclasses.replace(kernel, body=Lowering({}).subroutine(kernel.body))
         function = self._cupy.RawKernel(
             kernel_source(kernel), kernel_name(kernel), COMPILER_OPTIONS
         )
-        head = (np.int64(layout.slots), self.from_host(stencil.table(fields)))
-        entries, irregular = map(self.from_host, layout.neighbours(stencil.offsets))
-        geometry = (entries, np.int64(entries.shape[1]), irregular)
+        return functools.partial(self._bind, kernel, function)
+
+    def _bind(
+        self,
+        kernel: Kernel,
+        function: Any,
+        stencil: Stencil,
+        fields: Mapping[str, Field],
+        neighbours: Neighbours,
+    ) -> Launch:
+        entries, irregular = map(self.from_host, neighbours)
+        slots, columns = WARP * entries.shape[0], entries.shape[1]
+        head = (np.int64(slots), self.from_host(stencil.table(fields)))
+        geometry = (entries, np.int64(columns), irregular)
         data = [self.from_host(node.attr.values) for node in kernel.body.data]
-        grid = (-(-layout.slots // THREADS_PER_BLOCK),)
+        grid = (-(-slots // THREADS_PER_BLOCK),)
 
         def argument(kind: Kind, value: Any) -> Any:
             return self.from_host(value.astype(float)) if kind is Kind.DATA else DTYPES[kind](value)
 
         def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
-            handles = [word for field in given for word in field.handle]
+            handles = [word for field in given for word in (field.array, np.int64(field.numbers))]
             values = map(argument, kernel.parameters, parameters)
             arguments = (*head, np.int64(rows), *geometry, *handles, *values, *data)
             function(grid, (THREADS_PER_BLOCK,), arguments)

@@ -180,10 +180,11 @@ def kernel_name(kernel: Kernel) -> str:
 def kernel_source(kernel: Kernel) -> str:
     out = _Emitter([_PREAMBLE], {})
     out.lines += [
-        "const long long slot = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
-        "if (slot >= slots) return;",
-        f"const int lane = slot & {WARP - 1};",
-        f"entries += slot / {WARP} * columns;",
+        "const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
+        "if (thread >= slots) return;",
+        f"const int lane = thread & {WARP - 1};",
+        f"entries += thread / {WARP} * columns;",
+        "const int slot = entries[0] + lane;",
         "#pragma unroll 1",
         f"for (; row_count > 0; --row_count, row += {kernel.row_words}) {{",
     ]

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from gaugehmc.jit.fields import Field
-from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array
 
 Launch = Callable[[Sequence[Field], Sequence[Any], int], None]
 """Starts a stencil on (fields in the order of their names, parameters, number of rows)."""
+
+Program = Callable[[Stencil, Mapping[str, Field], Neighbours], Launch]
+"""A compiled formula. It binds any stencil of its signature to the blocks of a table."""
 
 
 class Device(Protocol):
@@ -25,9 +28,6 @@ class Device(Protocol):
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array: ...
 
-    def handle(self, array: Array) -> Any:
-        """What a kernel needs to find a field's array."""
-
     def from_host(self, array: Array) -> Array: ...
 
     def to_host(self, array: Array) -> Array: ...
@@ -35,10 +35,9 @@ class Device(Protocol):
     def flush(self) -> None:
         """Make what was launched visible to the array library."""
 
+    def wait(self) -> None:
+        """Return when what was launched is done."""
+
     def compile(
-        self,
-        stencil: Stencil,
-        layout: Layout,
-        fields: Mapping[str, Field],
-        parameters: Sequence[Any],
-    ) -> Launch: ...
+        self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
+    ) -> Program: ...

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.jit.device import Launch
+from gaugehmc.jit.device import Launch, Program
 from gaugehmc.jit.fields import Field
-from gaugehmc.jit.layout import Layout
+from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.memory import free_host_memory
-from gaugehmc.jit.stencil import Stencil
+from gaugehmc.jit.stencil import At, Stencil
 from manifolds.tracing import Array, Data
 
 _CACHE_LINE = 64
@@ -32,9 +32,6 @@ class HostMemory:
         start = -buffer.ctypes.data % _CACHE_LINE
         return buffer[start : start + size].view(dtype).reshape(shape)
 
-    def handle(self, array: Array) -> Any:
-        return array.ctypes.data, array.shape[1] * array.shape[2]
-
     def from_host(self, array: Array) -> Array:
         return array
 
@@ -48,27 +45,30 @@ class Direct(HostMemory):
     def flush(self) -> None:
         """Launches have already run."""
 
+    wait = flush
+
     def compile(
-        self,
-        stencil: Stencil,
-        layout: Layout,
-        fields: Mapping[str, Field],
-        parameters: Sequence[Any],
-    ) -> Launch:
-        names = stencil.field_names
-        sites = {offset: layout.neighbour_slots(offset)[:, 0] for offset in stencil.offsets}
+        self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
+    ) -> Program:
+        return _bind
 
-        @np.errstate(all="ignore")
-        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
-            named = dict(zip(names, given, strict=True))
-            extras = [Data(x) if isinstance(x, np.ndarray) else x for x in parameters]
-            for row in stencil.rows[:rows]:
-                packed = [
-                    named[at.field].array[sites.get(at.offset, sites[()]), at.element, :, 0]
-                    for at in row.reads
-                ]
-                results = stencil.evaluate(named, packed, [*row.constants, *extras])
-                for at, result in zip(row.writes, results, strict=True):
-                    named[at.field].array[:, at.element, :, 0] = result
 
-        return launch
+def _bind(stencil: Stencil, fields: Mapping[str, Field], neighbours: Neighbours) -> Launch:
+    sites = dict(zip(stencil.offsets, neighbours.entries.T, strict=True))
+
+    @np.errstate(all="ignore")
+    def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+        named = dict(zip(stencil.field_names, given, strict=True))
+        extras = [Data(x) if isinstance(x, np.ndarray) else x for x in parameters]
+
+        def index(at: At) -> tuple[Any, ...]:
+            start = named[at.field].starts[at.element]
+            return sites.get(at.offset, sites[()]), slice(start, start + at.codec(named).size), 0
+
+        for row in stencil.rows[:rows]:
+            packed = [named[at.field].array[index(at)] for at in row.reads]
+            results = stencil.evaluate(named, packed, [*row.constants, *extras])
+            for at, result in zip(row.writes, results, strict=True):
+                named[at.field].array[index(at)] = result
+
+    return launch

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,14 +33,44 @@ def plain_codec(spec: Spec) -> Codec:
     return Codec(spec.size, spec.to_reals, spec.from_reals)
 
 
+class Buffer:
+    """Device memory, which is taken only when it is first used."""
+
+    def __init__(self, zeros: Callable[..., Array], dtype: Any) -> None:
+        self._zeros, self.dtype, self.size = zeros, dtype, 0
+        self.memory: Array = None
+
+    def first(self, count: int) -> Array:
+        if self.memory is None:
+            self.memory = self._zeros((self.size,), self.dtype)
+        return self.memory[:count]
+
+
 class Field:
-    """`elements` values at every site, as a device array (block, element, number, lane)."""
+    """One value for each codec at every site, as a device array (block, number, lane)."""
 
-    __slots__ = ("array", "codec", "elements", "handle")
+    def __init__(self, codecs: Sequence[Codec], buffer: Buffer, blocks: int, lanes: int) -> None:
+        self.codecs, self.buffer = tuple(codecs), buffer
+        *self.starts, self.numbers = itertools.accumulate((c.size for c in codecs), initial=0)
+        self._shape = (blocks, self.numbers, lanes)
+        buffer.size = max(buffer.size, math.prod(self._shape))
 
-    def __init__(self, codec: Codec, array: Array, handle: Any) -> None:
-        self.codec = codec
-        self.array = array
-        self.elements: int = array.shape[1]
-        self.handle = handle
-        """What the device passes to a kernel for this field."""
+    @functools.cached_property
+    def array(self) -> Array:
+        return self.buffer.first(math.prod(self._shape)).reshape(self._shape)
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Of an array in host memory."""
+        return self.array.ctypes.data
+
+    def release(self) -> None:
+        """Give up the contents and their memory, which no launch may still be using."""
+        self.buffer.memory = None
+        for name in ("array", "address"):
+            vars(self).pop(name, None)
+
+    def seen_through(self, codec: Codec) -> Field:
+        """The same numbers, as elements of another codec."""
+        blocks, numbers, lanes = self._shape
+        return Field([codec] * (numbers // codec.size), self.buffer, blocks, lanes)

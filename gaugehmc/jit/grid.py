@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.jit.device import Device, Launch
-from gaugehmc.jit.fields import Codec, Field
+from gaugehmc.jit.device import Device, Launch, Program
+from gaugehmc.jit.fields import Buffer, Codec, Field
 from gaugehmc.jit.layout import MAX_SLOTS, Layout
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array
@@ -28,8 +28,9 @@ class Sweep:
     Later calls may change the values of the parameters, and swap a field for one like it.
     """
 
-    def __init__(self, grid: Grid, stencil: Stencil) -> None:
-        self._device, self._layout, self._stencil = grid.device, grid.layout, stencil
+    def __init__(self, grid: Grid, stencil: Stencil, blocks: Any) -> None:
+        self._device, self._layout, self._programs = grid.device, grid.layout, grid.programs
+        self._stencil, self._blocks = stencil, blocks
         self._names, self._rows = stencil.field_names, len(stencil.rows)
         self._launch: Launch | None = None
 
@@ -39,7 +40,12 @@ class Sweep:
     def launch(self, parameters: Sequence[Any], fields: Mapping[str, Field], rows: int) -> None:
         """Run the first `rows` rows only."""
         if self._launch is None:
-            self._launch = self._device.compile(self._stencil, self._layout, fields, parameters)
+            stencil = self._stencil
+            signature = stencil.signature(fields, parameters)
+            if signature not in self._programs:
+                self._programs[signature] = self._device.compile(stencil, fields, parameters)
+            neighbours = self._layout.neighbours(stencil.offsets, self._blocks)
+            self._launch = self._programs[signature](stencil, fields, neighbours)
         assert rows <= self._rows
         self._launch([fields[name] for name in self._names], parameters, rows)
 
@@ -50,11 +56,26 @@ class Grid:
     def __init__(self, device: Device, chains: int, shape: Sequence[int] = ()) -> None:
         self.device = device
         self.layout = Layout(chains, shape, device.lanes)
+        self.programs: dict[Hashable, Program] = {}
+        self._buffers: list[Buffer] = []
+        self._shared: dict[str, Buffer] = {}
 
-    def reserve(self, numbers_per_site: int) -> None:
-        """Refuse, before anything is allocated, a grid that will not fit."""
+    def field(self, codecs: Codec | Sequence[Codec], elements: int = 1, shared: str = "") -> Field:
+        """It takes no memory until it is used. Fields that share a name overwrite one another."""
+        codecs = [codecs] * elements if isinstance(codecs, Codec) else codecs
+        buffer = self._shared.get(shared)
+        if buffer is None or buffer.memory is not None:
+            buffer = Buffer(self.device.zeros, codecs[0].dtype)
+            self._buffers.append(buffer)
+        if shared:
+            self._shared[shared] = buffer
+        return Field(codecs, buffer, self.layout.blocks, self.layout.lanes)
+
+    def check_memory(self) -> None:
+        """Refuse, before they are used, fields that will not fit."""
         layout, free = self.layout, self.device.free_memory()
-        needed = layout.slots * (8 * numbers_per_site + _OVERHEAD_BYTES_PER_SLOT)
+        needed = 8 * sum(buffer.size for buffer in self._buffers if buffer.memory is None)
+        needed += layout.slots * _OVERHEAD_BYTES_PER_SLOT
         chains = f"{layout.chains} chain{'s' * (layout.chains > 1)}"
         what = (
             f"{chains} on the lattice {'x'.join(map(str, layout.shape))}"
@@ -69,13 +90,9 @@ class Grid:
         if layout.slots > MAX_SLOTS:
             raise InputError(f"{what} would pass the limit of {MAX_SLOTS} sites in all")
 
-    def field(self, codec: Codec, elements: int = 1) -> Field:
-        shape = (self.layout.blocks, elements, codec.size, self.layout.lanes)
-        array = self.device.zeros(shape, codec.dtype)
-        return Field(codec, array, self.device.handle(array))
-
-    def sweep(self, stencil: Stencil) -> Sweep:
-        return Sweep(self, stencil)
+    def sweep(self, stencil: Stencil, blocks: Any = slice(None)) -> Sweep:
+        """Over all sites, or over those in some of the layout's blocks."""
+        return Sweep(self, stencil, blocks)
 
     @functools.cached_property
     def positions(self) -> Field:
@@ -83,50 +100,52 @@ class Grid:
         chains, sites = np.divmod(self.layout.sites, self.layout.volume)
         field = self.field(_POSITION)
         numbers = np.stack([chains, np.where(self.layout.is_real, sites, -1)], 1, dtype=np.int64)
-        field.array[:, 0] = self.device.from_host(numbers)
+        field.array[:] = self.device.from_host(numbers)
         return field
 
-    def _pieces(self, numbers_per_site: int) -> Iterator[slice]:
+    def _pieces(self, field: Field) -> Iterator[slice]:
         """Ranges of blocks, small enough that a transfer needs little memory of its own."""
-        step = max(_NUMBERS_PER_TRANSFER // (numbers_per_site * self.layout.lanes), 1)
+        step = max(_NUMBERS_PER_TRANSFER // (field.numbers * self.layout.lanes), 1)
         return (slice(start, start + step) for start in range(0, self.layout.blocks, step))
 
     def upload(self, field: Field, values: Array) -> None:
-        """Fill a field from a host array (chain, x, y, …, element, *value)."""
+        """Fill a field of like elements from a host array (chain, x, y, …, element, *value)."""
         self.device.flush()
         grid_shape = (self.layout.chains, *self.layout.shape)
-        for blocks in self._pieces(field.elements * field.codec.size):
+        for blocks in self._pieces(field):
             sites = np.unravel_index(self.layout.sites[blocks], grid_shape)
-            packed = np.moveaxis(field.codec.pack(values[sites]), 1, -1)
-            field.array[blocks] = self.device.from_host(packed)
+            packed = field.codecs[0].pack(values[sites]).reshape(*sites[0].shape, -1)
+            field.array[blocks] = self.device.from_host(packed.swapaxes(1, 2))
 
     def download(self, field: Field, elements: int | None = None) -> Array:
         """A field, or its first `elements`, as a host array (chain, x, y, …, element, *value)."""
         self.device.flush()
-        layout, values = self.layout, None
-        for blocks in self._pieces(field.elements * field.codec.size):
-            packed = np.moveaxis(self.device.to_host(field.array[blocks, :elements]), -1, 1)
+        layout, codec, values = self.layout, field.codecs[0], None
+        numbers = (elements or len(field.codecs)) * codec.size
+        for blocks in self._pieces(field):
             is_real = layout.is_real[blocks]
-            piece = field.codec.unpack(packed[is_real])
+            packed = self.device.to_host(field.array[blocks, :numbers]).swapaxes(1, 2)[is_real]
+            piece = codec.unpack(packed.reshape(len(packed), -1, codec.size))
             if values is None:
                 values = np.empty((layout.chains * layout.volume, *piece.shape[1:]), piece.dtype)
             values[layout.sites[blocks][is_real]] = piece
         assert values is not None
         return values.reshape(layout.chains, *layout.shape, *values.shape[1:])
 
-    def sum_by_chain(self, field: Field) -> Array:
-        """A field summed over sites, as a device array (chain, number).
+    def sum_by_chain(self, field: Field, by_slice: bool = False) -> Array:
+        """A field summed over sites, as a device array (chain, number). Padding must hold zeros.
 
-        The padding must hold zeros.
+        With `by_slice` the last axis is not summed over, and the result is (chain, slice·number).
         """
         self.device.flush()
-        layout = self.layout
+        layout, numbers = self.layout, field.numbers
         (chain_blocks, *box), chain_lanes = layout.box, layout.cuts[0]
+        slice_blocks, slice_lanes = (box.pop(), layout.cuts[-1]) if by_slice else (1, 1)
+        other_lanes = layout.lanes // (chain_lanes * slice_lanes)
         # In two stages, each with many separate sums: few long ones would leave a GPU idle.
-        outer = math.prod(box[: len(box) // 2])
-        partial = field.array.reshape(chain_blocks, outer, -1).sum(axis=1)
-        numbers, site_lanes = field.elements * field.codec.size, layout.lanes // chain_lanes
-        totals = partial.reshape(chain_blocks, -1, numbers, chain_lanes, site_lanes).sum(
-            axis=(1, 4)
-        )
-        return totals.transpose(2, 0, 1).reshape(-1, numbers)[: layout.chains]
+        partial = field.array.reshape(chain_blocks, math.prod(box[: len(box) // 2]), -1).sum(axis=1)
+        totals = partial.reshape(
+            chain_blocks, -1, slice_blocks, numbers, chain_lanes, other_lanes, slice_lanes
+        ).sum(axis=(1, 5))
+        in_order = totals.transpose(3, 0, 4, 1, 2).reshape(chain_lanes * chain_blocks, -1)
+        return in_order[: layout.chains, : numbers * (layout.shape[-1] if by_slice else 1)]

@@ -62,16 +62,11 @@ def trace_kernel(
     row, names = stencil.rows[0], stencil.field_names
 
     def spec(at: At) -> Spec:
-        return Spec((fields[at.field].codec.size,), fields[at.field].codec.dtype)
+        return Spec((at.codec(fields).size,), at.codec(fields).dtype)
 
     operands = [
-        Operand(
-            names.index(at.field),
-            spec(at).size,
-            spec(at).kind,
-            any(any(other.places[i].offset) for other in stencil.rows),
-        )
-        for i, at in enumerate(row.places)
+        Operand(names.index(at.field), spec(at).size, spec(at).kind, shifted)
+        for at, shifted in zip(row.places, stencil.shifted, strict=True)
     ]
     examples = [*row.constants, *parameters]
     with graph.recording():

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ class Neighbours(NamedTuple):
     """For each block and offset, where the lanes find their neighbours.
 
     An entry e ≥ 0 sends each lane to slot `e ^ lane`; an entry e < 0, to `irregular[~e, lane]`.
+    A kernel runs on the blocks that the table lists, whose first offset is zero.
     """
 
     entries: NDArray[np.int32]
@@ -62,6 +63,7 @@ class Layout:
         self.box = tuple(-(-n // cut) for n, cut in zip(self._extents, self.cuts, strict=True))
         self.blocks = math.prod(self.box)
         self.slots = self.blocks * lanes
+        self._columns: dict[Offset, Neighbours] = {}
 
     def _by_slot(self, values: NDArray[np.generic], mode: str) -> NDArray[np.generic]:
         """One value for each site, padded and put in the order (block, lane)."""
@@ -98,14 +100,29 @@ class Layout:
             slots = np.roll(slots, -step, axis) if step else slots
         return slots.ravel()[self.sites]
 
-    def neighbours(self, offsets: Sequence[Offset]) -> Neighbours:
-        entries = np.empty((self.blocks, len(offsets)), np.int32)
-        irregular = [np.zeros((1, self.lanes), np.int32)]
-        lanes = np.arange(self.lanes, dtype=np.int32)
-        for column, offset in enumerate(offsets):
+    def _column(self, offset: Offset) -> Neighbours:
+        if offset not in self._columns:
             slots = self.neighbour_slots(offset)
+            lanes = np.arange(self.lanes, dtype=np.int32)
             odd_ones = ((slots != slots[:, :1] ^ lanes) & self.is_real).any(axis=1)
-            entries[:, column] = slots[:, 0]
-            entries[odd_ones, column] = ~(sum(map(len, irregular)) + np.arange(odd_ones.sum()))
-            irregular.append(slots[odd_ones])
-        return Neighbours(entries, np.concatenate(irregular))
+            entries = slots[:, 0].copy()
+            entries[odd_ones] = ~np.arange(odd_ones.sum())
+            self._columns[offset] = Neighbours(entries, slots[odd_ones])
+        return self._columns[offset]
+
+    def blocks_of(self, where: NDArray[np.bool_]) -> NDArray[np.intp]:
+        """Those that hold any site at which `where`, of the grid's shape, is true."""
+        return np.flatnonzero(
+            self._by_slot(np.broadcast_to(where, self._extents), "constant").any(1)
+        )
+
+    def neighbours(self, offsets: Sequence[Offset], blocks: Any = slice(None)) -> Neighbours:
+        entries, irregular = [], [np.zeros((1, self.lanes), np.int32)]
+        for column in map(self._column, offsets):
+            own = column.entries[blocks].copy()
+            odd_ones = own < 0
+            rows = column.irregular[~own[odd_ones]]
+            own[odd_ones] = ~(sum(map(len, irregular)) + np.arange(len(rows)))
+            entries.append(own)
+            irregular.append(rows)
+        return Neighbours(np.stack(entries, axis=1), np.concatenate(irregular))

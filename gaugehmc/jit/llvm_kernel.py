@@ -1,4 +1,4 @@
-"""The LLVM function that runs a kernel over a range of blocks.
+"""The LLVM function that runs a kernel over a range of the neighbour table's blocks.
 
 It is `void kernel(ptr arguments, i64 begin, i64 end)`. The arguments are 64-bit words: the row
 table, the number of rows, the neighbour entries, their columns, the irregular neighbours; then each
@@ -101,13 +101,12 @@ class _KernelEmitter(Emitter):
                 call = self.call("void", "llvm.prefetch.p0", line, intent, into_l1, as_data)
                 self.lines.append(call)
 
-    def _locate(self, block: str, row: str, place: int, operand: Operand) -> str:
+    def _locate(self, block: str, entries: str, row: str, place: int, operand: Operand) -> str:
         """The address of an operand's first vector."""
         address, stride = self.fields[operand.field]
         field = self.element(address, self._word(row, 2 * place))
         if not operand.shifted:
             return self.element(field, self.emit(f"mul i64 {block}, {stride}"))
-        entries = self.element(self.entries, self.emit(f"mul i64 {block}, {self.columns}"), "i32")
         entry = _load_index(self, entries, self._word(row, 2 * place + 1))
         neighbour = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
         in_place = self.element(field, self.emit(f"mul i64 {neighbour}, {stride}"))
@@ -126,12 +125,12 @@ class _KernelEmitter(Emitter):
         self.enter(after)
         return self.emit(f"phi ptr [{in_place}, %{before}], [{buffer}, %{reorder}]")
 
-    def _one_row(self, block: str, index: str) -> None:
+    def _one_row(self, block: str, entries: str, index: str) -> None:
         kernel = self.kernel
         row = self.element(self.rows, index, f"[{kernel.row_words} x i64]")
         args: list[Any] = []
         for place, operand in enumerate(kernel.reads):
-            address = self._locate(block, row, place, operand)
+            address = self._locate(block, entries, row, place, operand)
             args += [Stored(address, i, operand.kind) for i in range(operand.size)]
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
@@ -140,13 +139,18 @@ class _KernelEmitter(Emitter):
         results = iter([Value(self.use(x)) for x in self.run(kernel.body, args + self.parameters)])
         for place, operand in enumerate(kernel.writes, len(kernel.reads)):
             values = list(itertools.islice(results, operand.size))
-            address = self._locate(block, row, place, operand)
+            address = self._locate(block, entries, row, place, operand)
             self._prefetch_next_block(address, operand, writing=True)
             self.store_all(address, values, [operand.kind] * operand.size)
 
     def define(self) -> None:
-        def one_block(block: str, _: list[str]) -> None:
-            self.counted_loop(0, self.row_count, lambda index, _: self._one_row(block, index))
+        def one_block(line: str, _: list[str]) -> None:
+            entries = self.element(
+                self.entries, self.emit(f"mul i64 {line}, {self.columns}"), "i32"
+            )
+            first_slot = _load_index(self, entries, 0)
+            block = self.emit(f"lshr i64 {first_slot}, {self.lanes.bit_length() - 1}")
+            self.counted_loop(0, self.row_count, lambda i, _: self._one_row(block, entries, i))
 
         self.counted_loop("%begin", "%end", one_block)
         self.finish(f"void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end)")

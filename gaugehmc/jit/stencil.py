@@ -5,14 +5,14 @@ The places are data, so one kernel serves every direction, and every lattice.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gaugehmc.jit.fields import Field
+from gaugehmc.jit.fields import Codec, Field
 from gaugehmc.jit.layout import Offset
 from manifolds.tracing import Array
 
@@ -24,6 +24,9 @@ class At:
     field: str
     element: int = 0
     offset: Offset = ()
+
+    def codec(self, fields: Mapping[str, Field]) -> Codec:
+        return fields[self.field].codecs[self.element]
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,28 @@ class Stencil:
         found = (at.offset for row in self.rows for at in row.reads if any(at.offset))
         return [(), *dict.fromkeys(found)]
 
+    @property
+    def shifted(self) -> tuple[bool, ...]:
+        """For each place, whether any row has it at a neighbour."""
+        columns = zip(*(row.places for row in self.rows), strict=True)
+        return tuple(any(any(at.offset) for at in column) for column in columns)
+
+    def signature(self, fields: Mapping[str, Field], parameters: Sequence[Any]) -> Hashable:
+        """Stencils that agree in this can share a kernel."""
+        row = self.rows[0]
+        places = tuple((at.field, at.codec(fields)) for at in row.places)
+        extras = tuple((np.shape(x), np.asarray(x).dtype) for x in (*row.constants, *parameters))
+        return self.formula, places, self.shifted, len(row.writes), len(row.constants), extras
+
     def evaluate(
         self, fields: Mapping[str, Field], packed: Sequence[Array], extras: Sequence[Any]
     ) -> list[Array]:
         """The formula between the codecs of its fields: stored numbers in and out."""
         row = self.rows[0]
-        values = [fields[at.field].codec.unpack(x) for at, x in zip(row.reads, packed, strict=True)]
+        values = [at.codec(fields).unpack(x) for at, x in zip(row.reads, packed, strict=True)]
         results = self.formula(*values, *extras)
         results = [results] if len(row.writes) == 1 else results
-        return [fields[at.field].codec.pack(x) for at, x in zip(row.writes, results, strict=True)]
+        return [at.codec(fields).pack(x) for at, x in zip(row.writes, results, strict=True)]
 
     def table(self, fields: Mapping[str, Field]) -> NDArray[np.int64]:
         """The rows as a kernel reads them.
@@ -89,9 +105,11 @@ class Stencil:
         table = []
         for row in self.rows:
             words = []
-            for at in row.places:
-                if not 0 <= at.element < fields[at.field].elements:
+            for at, first in zip(row.places, self.rows[0].places, strict=True):
+                if not 0 <= at.element < len(fields[at.field].codecs):
                     raise ValueError(f"{at.field} has no element {at.element}")
-                words += [at.element * fields[at.field].codec.size, columns.get(at.offset, 0)]
+                if at.codec(fields).size != first.codec(fields).size:
+                    raise ValueError("the rows of a stencil must name elements of the same kinds")
+                words += [fields[at.field].starts[at.element], columns.get(at.offset, 0)]
             table.append(words + [np.asarray(x).view(np.int64) for x in row.constants])
         return np.array(table, np.int64)

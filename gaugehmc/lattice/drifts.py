@@ -7,8 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil
-from gaugehmc.lattice.terms import Density
-from gaugehmc.lattice.totals import Summation, fetch, summation_numbers
+from gaugehmc.lattice.totals import Density, Summation
 from manifolds.protocol import Failure, Manifold
 from manifolds.tracing import Array
 
@@ -36,20 +35,16 @@ def _only_moves_points(manifold: Manifold) -> bool:
     return end.p is p and not any(isinstance(x, np.ndarray | np.generic) for x in end[2:])
 
 
-def drift_sweep(grid: Grid, manifold: Manifold, elements: int) -> DriftSweep:
+def drift_sweep(grid: Grid, manifold: Manifold, elements: range) -> DriftSweep:
     return (_PointsOnly if _only_moves_points(manifold) else _Tallied)(grid, manifold, elements)
 
 
-def drift_numbers(manifold: Manifold) -> int:
-    return 0 if _only_moves_points(manifold) else _TALLIES + summation_numbers(_TALLIES)
-
-
 class _PointsOnly:
-    def __init__(self, grid: Grid, manifold: Manifold, elements: int) -> None:
+    def __init__(self, grid: Grid, manifold: Manifold, elements: range) -> None:
         def drift(q: Array, p: Array, dt: Array) -> Array:
             return manifold.drift(q, p, dt).q
 
-        rows = [Row([At("q", e), At("p", e)], [At("moved", e)]) for e in range(elements)]
+        rows = [Row([At("q", e), At("p", e)], [At("moved", e)]) for e in elements]
         self._sweep = grid.sweep(Stencil(drift, rows))
 
     def move(
@@ -64,7 +59,7 @@ class _PointsOnly:
 class _Tallied:
     """Sites keep their own tallies, so that a whole trajectory needs only one sum."""
 
-    def __init__(self, grid: Grid, manifold: Manifold, elements: int) -> None:
+    def __init__(self, grid: Grid, manifold: Manifold, elements: range) -> None:
         def drift(
             q: Array, p: Array, tallies: Array, sign: Array, dt: Array, weight: Array
         ) -> tuple[Array, ...]:
@@ -83,9 +78,9 @@ class _Tallied:
         here = At("tallies")
         rows = [
             Row([At("q", e), At("p", e), here], [At("moved", e), At("p", e), here])
-            for e in range(elements)
+            for e in elements
         ]
-        self._grid, self._tallies = grid, grid.field(Codec(_TALLIES))
+        self._tallies = grid.field(Codec(_TALLIES))
         self._sweep = grid.sweep(Stencil(drift, rows))
         self._sum = Summation(grid, Density(tally, [[here]], means=[""] * (_TALLIES - 1)))
         self._clear = grid.sweep(Stencil(clear, [Row([here], [here])]))
@@ -98,6 +93,5 @@ class _Tallied:
     def totals(self) -> tuple[Array, Array, Array]:
         totals = self._sum(tallies=self._tallies)
         self._clear(tallies=self._tallies)
-        fetch(self._grid, [totals])
         log_jacobian, iterations, *failures = totals.values.T
         return np.select([count > 0 for count in failures], list(Failure)), log_jacobian, iterations

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gaugehmc.errors import InputError, finite_number
-from gaugehmc.jit import At, Codec
-from gaugehmc.lattice.system import Content
-from gaugehmc.lattice.terms import Density, Term, derived_force, step
+from gaugehmc.jit import At, Grid
+from gaugehmc.lattice.content import Content
+from gaugehmc.lattice.terms import SiteTerm, Term, step
 from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
+from gaugehmc.lattice.totals import Density
 from manifolds import Euclidean
 from manifolds.tracing import Array
 
@@ -37,18 +38,22 @@ class Phi4(LatticeTheory):
                 "exp(-S) cannot be normalised: the coupling must be positive, "
                 "or zero with a positive mass_squared"
             )
-        line, dimensions = Euclidean(1), len(shape)
-        reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
-        density = Density(phi4_action, [reads], means=["phi", "phi2", "phi4"])
-        force = derived_force(density, line, dimensions, elements=1)
-        content = Content(line, 1, Codec(1), Codec(1), site_shape=())
-        super().__init__(shape, content, [Term(density, force, [self.mass_squared, self.coupling])])
-        self.identity = {
+        super().__init__(shape, Content(Euclidean(1), site_shape=()))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {
             "theory": "phi4",
-            "shape": list(shape),
+            "shape": list(self.shape),
             "mass_squared": self.mass_squared,
             "coupling": self.coupling,
         }
+
+    def terms(self, grid: Grid) -> list[Term]:
+        dimensions = len(self.shape)
+        reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
+        density = Density(phi4_action, [reads], means=["phi", "phi2", "phi4"])
+        return [SiteTerm(grid, density, self.manifold, [self.mass_squared, self.coupling])]
 
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> Phi4:
         return Phi4(shape, self.mass_squared, self.coupling)

@@ -8,22 +8,14 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError, finite_number
-from gaugehmc.jit import At, plain_codec
-from gaugehmc.lattice.system import Content
-from gaugehmc.lattice.terms import Density, Term, derived_force, step
+from gaugehmc.jit import At, Grid
+from gaugehmc.lattice.content import Content
+from gaugehmc.lattice.terms import SiteTerm, Term, step
 from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
-from gaugehmc.lattice.wilson import algebra_codec
+from gaugehmc.lattice.totals import Density
 from gaugehmc.sampler import traced_drift
-from gaugehmc.sampler.model import (
-    Bench,
-    Chains,
-    Request,
-    example_point,
-    is_finite,
-    point_spec,
-    require_manifold,
-)
-from manifolds import Manifold, MatrixGroup
+from gaugehmc.sampler.model import example_point, is_finite, require_manifold
+from manifolds import Manifold
 from manifolds.tracing import Array, Function, faithful, real_number
 
 
@@ -46,19 +38,13 @@ class FieldTheory(LatticeTheory):
         *,
         couplings: Sequence[float] = (),
     ) -> None:
-        shape, spec = lattice_shape(shape), point_spec(require_manifold(manifold))
+        shape, manifold = lattice_shape(shape), require_manifold(manifold)
         if not callable(bond) or not (site is None or callable(site)):
             raise InputError("bond must be a function of two points, and site a function of one")
         self.bond, self.site = bond, site
         self.couplings = [finite_number("a coupling", x) for x in np.ravel(couplings)]
-        momenta = (
-            algebra_codec(manifold) if isinstance(manifold, MatrixGroup) else plain_codec(spec)
-        )
-        super().__init__(
-            shape, Content(manifold, 1, plain_codec(spec), momenta, manifold.shape), []
-        )
-        self.term_count = 1
-        self._trace()
+        super().__init__(shape, Content(manifold, manifold.shape))
+        self._density()
 
     def _traced(self, function: Callable[..., Any], points: int) -> Function:
         def value(*args: Array) -> Array:
@@ -67,7 +53,7 @@ class FieldTheory(LatticeTheory):
         examples = [example_point(self.manifold, i) for i in range(points)]
         return faithful(value, *examples, *self.couplings).inlined()
 
-    def _trace(self) -> None:
+    def _density(self) -> Density:
         """Anew for each run, with any arrays that the functions have captured as they are now."""
         dimensions = len(self.shape)
         bond, site = self._traced(self.bond, 2), self._traced(self.site or (lambda *_: 0.0), 1)
@@ -82,18 +68,11 @@ class FieldTheory(LatticeTheory):
             return [action, bonds / dimensions, own][: 3 if self.site else 2]
 
         reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
-        density = Density(field_action, [reads], ["bond", "site"] if self.site else ["bond"])
-        force = derived_force(density, self.manifold, dimensions, elements=1)
-        self.terms = [Term(density, force, self.couplings)]
         self.is_smooth = traced_drift.are_smooth([bond, site])
+        return Density(field_action, [reads], ["bond", "site"] if self.site else ["bond"])
 
-    def start(self, request: Request, init: Any) -> Chains:
-        self._trace()
-        return super().start(request, init)
-
-    def bench(self, request: Request) -> Bench:
-        self._trace()
-        return super().bench(request)
+    def terms(self, grid: Grid) -> list[Term]:
+        return [SiteTerm(grid, self._density(), self.manifold, self.couplings)]
 
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> FieldTheory:
         return FieldTheory(shape, manifold, self.bond, self.site, couplings=self.couplings)

@@ -1,49 +1,48 @@
-"""The terms of a lattice action: a density that is summed over sites, and its force."""
+"""The terms of a lattice action, and those of site fields, whose force takes one sweep."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from gaugehmc.jit import At, Codec, Row, Stencil
+from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.jit.layout import Offset
+from gaugehmc.lattice.totals import Density, Summation, Totals
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Function, Spec, grad
+
+
+class Term(Protocol):
+    """Part of an action, on a grid. Its fields are declared by the time it has been built."""
+
+    def value(self, q: Field) -> list[Totals]:
+        """Sums that have been started, and not yet fetched."""
+
+    def kick(self, q: Field, p: Field, dt: float) -> None:
+        """p ← p + dt·F(q)."""
 
 
 def step(dimensions: int, axis: int, distance: int = 1) -> Offset:
     return tuple(distance * (i == axis) for i in range(dimensions))
 
 
-@dataclass(frozen=True)
-class Density:
-    """`formula(*reads, *couplings)` at each site, for each list of reads of the field "q".
+class SiteTerm:
+    """A density of a field with one element, and the force that is derived from it.
 
-    It returns its share of the action, then one number for each name in `means`. The mean of such
-    a number over all its uses is an observable.
+    The couplings reach the kernels at run time, so that changing one compiles nothing.
     """
 
-    formula: Callable[..., Sequence[Array]]
-    uses: Sequence[Sequence[At]]
-    means: Sequence[str] = ()
+    def __init__(
+        self, grid: Grid, density: Density, manifold: Manifold, couplings: Sequence[float]
+    ) -> None:
+        self._couplings, self._sum = couplings, Summation(grid, density, pending=1)
+        self._kick = grid.sweep(_derived_kick(density, manifold, len(grid.layout.shape)))
 
+    def value(self, q: Field) -> list[Totals]:
+        return [self._sum(*self._couplings, q=q)]
 
-@dataclass(frozen=True)
-class Force:
-    """Stencils that add dt·F(q) to the field "p". Their parameters are dt, then the couplings."""
-
-    stencils: Sequence[Stencil]
-    workspace: Mapping[str, tuple[Codec, int]] = field(default_factory=dict)
-    """The codec and number of elements of each field that carries results between them."""
-
-
-@dataclass(frozen=True)
-class Term:
-    density: Density
-    force: Force
-    couplings: Sequence[float]
-    """They reach the kernels at run time, so that changing one compiles nothing."""
+    def kick(self, q: Field, p: Field, dt: float) -> None:
+        self._kick(dt, *self._couplings, q=q, p=p)
 
 
 def _seen_from(origin: At, at: At, dimensions: int) -> At:
@@ -52,32 +51,27 @@ def _seen_from(origin: At, at: At, dimensions: int) -> At:
     return At(at.field, at.element, offset)
 
 
-def derived_force(density: Density, manifold: Manifold, dimensions: int, elements: int) -> Force:
-    """The force of a density, gathered from every use of it in which an element appears."""
+def _derived_kick(density: Density, manifold: Manifold, dimensions: int) -> Stencil:
+    """The force of a density, gathered from every use of it in which a site appears."""
     appearances = [
-        (origin.element, position, [_seen_from(origin, at, dimensions) for at in use])
+        (position, [_seen_from(origin, at, dimensions) for at in use])
         for use in density.uses
         for position, origin in enumerate(use)
     ]
-    here = [At("q", element, (0,) * dimensions) for element in range(elements)]
-    places = list(dict.fromkeys([*here, *(at for *_, use in appearances for at in use)]))
+    here = At("q", 0, (0,) * dimensions)
+    places = list(dict.fromkeys([here, *(at for _, use in appearances for at in use)]))
 
-    def derived_kick(*args: Array) -> Any:
-        momenta, values = args[:elements], dict(zip(places, args[elements:], strict=False))
-        dt, *couplings = args[elements + len(places) :]
-        gradients = [0] * elements
-        for element, position, use in appearances:
+    def derived_kick(p: Array, *args: Array) -> Any:
+        values = dict(zip(places, args, strict=False))
+        dt, *couplings = args[len(places) :]
+        gradient = 0
+        for position, use in appearances:
             specs = [Spec(manifold.shape, manifold.dtype)] * len(use) + [Spec()] * len(couplings)
             partial = Function(_partial(density, position), *specs, inline=True)
-            gradients[element] += partial(*(values[at] for at in use), *couplings)
-        kicked = [
-            p + dt * manifold.force(values[at], gradient)
-            for p, at, gradient in zip(momenta, here, gradients, strict=True)
-        ]
-        return kicked if elements > 1 else kicked[0]
+            gradient += partial(*(values[at] for at in use), *couplings)
+        return p + dt * manifold.force(values[here], gradient)
 
-    momenta = [At("p", element) for element in range(elements)]
-    return Force([Stencil(derived_kick, [Row([*momenta, *places], momenta)])])
+    return Stencil(derived_kick, [Row([At("p"), *places], [At("p")])])
 
 
 def _partial(density: Density, position: int) -> Callable[..., Array]:

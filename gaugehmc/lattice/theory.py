@@ -1,4 +1,4 @@
-"""What all lattice theories share: at each site, some elements that lie on one manifold."""
+"""What all lattice theories share: at each site, some elements that lie on manifolds."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gaugehmc.errors import InputError, whole_number
-from gaugehmc.lattice.chains import LatticeBench, LatticeChains
-from gaugehmc.lattice.system import Content
+from gaugehmc.jit import Grid
+from gaugehmc.lattice.bench import LatticeBench
+from gaugehmc.lattice.chains import LatticeChains
+from gaugehmc.lattice.content import Content
 from gaugehmc.lattice.terms import Term
 from gaugehmc.sampler import traced_drift
 from gaugehmc.sampler.model import Bench, Chains, Profile, Request, point_spec
@@ -29,35 +31,42 @@ def lattice_shape(shape: Any) -> tuple[int, ...]:
 
 
 class LatticeTheory:
-    """A periodic lattice, its field, and the terms of its action, slowest first."""
+    """A lattice, its field, and the terms of its action."""
 
     default_warmup = 100
     default_jitter = 0.0
     boundaries = "periodic"
     is_smooth = True
+    term_count = 1
 
-    def __init__(self, shape: tuple[int, ...], content: Content, terms: Sequence[Term]) -> None:
-        self.shape, self.content, self.terms = shape, content, terms
+    def __init__(self, shape: tuple[int, ...], content: Content) -> None:
+        self.shape, self.content = shape, content
         self.manifold: Manifold = content.manifold
         self.state_shape = shape + content.site_shape
-        self.degrees_of_freedom = math.prod(shape) * content.elements * self.manifold.dimension
-        self.term_count = len(terms)
-        self.identity: dict[str, Any] | None = None
+        self._points = math.prod(shape) * content.points_per_site
+        self.degrees_of_freedom = self._points * self.manifold.dimension
+
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        return None
+
+    def terms(self, grid: Grid) -> list[Term]:
+        """Slowest first."""
+        raise NotImplementedError
 
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> LatticeTheory:
         """The same action on other extents, or with another drift."""
         raise NotImplementedError
 
     def start(self, request: Request, init: Any) -> Chains:
-        return LatticeChains(self.shape, self.content, self.terms, request, init)
+        return LatticeChains(self, request).started(init)
 
     def bench(self, request: Request) -> Bench:
-        return LatticeBench(self.shape, self.content, self.terms, request)
+        return LatticeBench(self, request)
 
     def profile(self) -> Profile:
-        elements = math.prod(self.shape) * self.content.elements
         drift = traced_drift.nanoseconds(traced_drift.trace_drift(self.manifold))
-        return Profile(elements * (drift + 2 * point_spec(self.manifold).size), self.is_smooth)
+        return Profile(self._points * (drift + 2 * point_spec(self.manifold).size), self.is_smooth)
 
     def with_exact_drift(self) -> LatticeTheory:
         return self.rebuilt(self.shape, self.manifold.with_exact_drift())
@@ -65,7 +74,7 @@ class LatticeTheory:
     def shrunk(self, degrees_of_freedom: int) -> LatticeTheory:
         if self.degrees_of_freedom <= degrees_of_freedom:
             return self
-        most_sites = max(degrees_of_freedom // (self.content.elements * self.manifold.dimension), 1)
+        most_sites = max(degrees_of_freedom * math.prod(self.shape) // self.degrees_of_freedom, 1)
         shape = [min(extent, _LONGEST_SMALL_EXTENT) for extent in self.shape]
         while math.prod(shape) > most_sites:
             shape[shape.index(max(shape))] -= 1

@@ -2,28 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gaugehmc.jit import At, Field, Grid, Row, Stencil, plain_codec, sums
-from gaugehmc.lattice.terms import Density
 from manifolds.tracing import Array, Spec, choose
+
+
+@dataclass(frozen=True)
+class Density:
+    """`formula(*reads, *constants, *couplings)` at each site, for each list of reads in `uses`.
+
+    It returns its share of the action, then one number for each name in `means`. The mean of such
+    a number over all its uses is an observable.
+    """
+
+    formula: Callable[..., Sequence[Array]]
+    uses: Sequence[Sequence[At]]
+    means: Sequence[str] = ()
+    constants: Sequence[Sequence[float]] = ()
+    """For each use."""
+    weight: float = 1.0
+    """The mean weight of a use, where the formula gives some less than the whole."""
 
 
 @dataclass
 class Totals:
     """A density's sums. They can be read once they have been fetched."""
 
+    divisors: Mapping[str, float]
+    """What turns each quantity but the first into a mean."""
     limbs: Array = None
     """With the axes (chain, quantity, limb). The first quantity is the action."""
-    _by_site: Field | None = None
+    by_site: Field | None = None
 
     @property
     def values(self) -> Array:
         return sums.value(self.limbs)
+
+    @property
+    def means(self) -> dict[str, Array]:
+        pairs = zip(self.divisors.items(), self.values.T[1:], strict=True)
+        return {name: total / divisor for (name, divisor), total in pairs}
 
     @staticmethod
     def change_of_action(before: Sequence[Totals], after: Sequence[Totals]) -> Array:
@@ -33,47 +58,73 @@ class Totals:
 
 def fetch(grid: Grid, totals: Sequence[Totals]) -> None:
     """Wait for the device, add up the sites there, and bring the sums back in one transfer."""
-    pending = [(total, total._by_site) for total in totals if total._by_site is not None]
+    pending = [(total, total.by_site) for total in totals if total.by_site is not None]
     parts = [grid.sum_by_chain(field) for _, field in pending]
     joined = grid.device.to_host(np.concatenate(parts, axis=1)).reshape(
         grid.layout.chains, -1, sums.LIMBS
     )
     for total, field in pending:
-        quantities = field.codec.size // sums.LIMBS
-        total.limbs, total._by_site, joined = joined[:, :quantities], None, joined[:, quantities:]
+        quantities = field.numbers // sums.LIMBS
+        total.limbs, total.by_site, joined = joined[:, :quantities], None, joined[:, quantities:]
 
 
-def summation_numbers(quantities: int) -> int:
-    return quantities * sums.LIMBS
+@functools.lru_cache(maxsize=16)
+def _accumulator(formula: Callable[..., Sequence[Array]], reads: int) -> Callable[..., Array]:
+    """Remembered, so that densities with one formula share a kernel."""
+
+    def accumulate(so_far: Array, position: Array, *args: Array) -> Array:
+        values, starts, extras = args[:reads], args[reads], args[reads + 1 :]
+        terms = np.stack(np.broadcast_arrays(*formula(*values, *extras)), axis=-1)
+        limbs = sums.split(choose(position[..., 1] >= 0, terms, 0.0))
+        return np.where(starts == 1, 0.0, so_far) + limbs
+
+    accumulate.__name__ = formula.__name__
+    return accumulate
+
+
+def _accumulation(density: Density, is_first: bool) -> Stencil:
+    constants = density.constants or [()] * len(density.uses)
+    rows = [
+        Row([At("limbs"), At("positions"), *use], [At("limbs")], [int(is_first and not i), *own])
+        for i, (use, own) in enumerate(zip(density.uses, constants, strict=True))
+    ]
+    return Stencil(_accumulator(density.formula, len(density.uses[0])), rows)
 
 
 class Summation:
-    """`summation(*couplings, **fields)` starts the sums, and does not wait for them."""
+    """Densities with the same quantities, added up. `summation(*couplings, **fields)` starts that.
 
-    def __init__(self, grid: Grid, density: Density) -> None:
-        self._grid = grid
-        self._codec = plain_codec(Spec((1 + len(density.means), sums.LIMBS)))
-        self._fields: list[tuple[Field, Totals]] = []
-        reads = len(density.uses[0])
+    The latest `pending` results may wait to be fetched. With 0, each is fetched at once.
+    """
 
-        def accumulate(so_far: Array, position: Array, *args: Array) -> Array:
-            values, is_first, couplings = args[:reads], args[reads], args[reads + 1 :]
-            terms = np.stack(np.broadcast_arrays(*density.formula(*values, *couplings)), axis=-1)
-            limbs = sums.split(choose(position[..., 1] >= 0, terms, 0.0))
-            return np.where(is_first == 1, 0.0, so_far) + limbs
+    def __init__(self, grid: Grid, *densities: Density, pending: int = 0) -> None:
+        self._grid, self._waits, means = grid, pending > 0, densities[0].means
+        codec = plain_codec(Spec((1 + len(means), sums.LIMBS)))
+        self._fields = [grid.field(codec) for _ in range(pending)]
+        self._fields = self._fields or [grid.field(codec, shared="sums")]
+        self._recent = collections.deque[Totals](maxlen=pending)
+        self._sweeps = [grid.sweep(_accumulation(d, not i)) for i, d in enumerate(densities)]
+        uses = sum(density.weight * len(density.uses) for density in densities)
+        self._divisors = dict.fromkeys(means, uses * grid.layout.volume)
 
-        accumulate.__name__ = density.formula.__name__
-        rows = [
-            Row([At("limbs"), At("positions"), *use], [At("limbs")], [int(i == 0)])
-            for i, use in enumerate(density.uses)
-        ]
-        self._sweep = grid.sweep(Stencil(accumulate, rows))
+    def _start(self, couplings: Sequence[Any], fields: Mapping[str, Field]) -> Field:
+        self._fields.append(limbs := self._fields.pop(0))
+        if waiting := [totals for totals in self._recent if totals.by_site is limbs]:
+            fetch(self._grid, waiting)
+        for sweep in self._sweeps:
+            sweep(*couplings, limbs=limbs, positions=self._grid.positions, **fields)
+        return limbs
 
     def __call__(self, *couplings: Any, **fields: Field) -> Totals:
-        # Sums that are still waiting to be fetched keep their field.
-        free = [i for i, (_, user) in enumerate(self._fields) if user._by_site is None]
-        limbs = self._fields.pop(free[0])[0] if free else self._grid.field(self._codec)
-        self._sweep(*couplings, limbs=limbs, positions=self._grid.positions, **fields)
-        totals = Totals(_by_site=limbs)
-        self._fields.append((limbs, totals))
+        totals = Totals(self._divisors, by_site=self._start(couplings, fields))
+        self._recent.append(totals)
+        if not self._waits:
+            fetch(self._grid, [totals])
         return totals
+
+    def by_slice(self, **fields: Field) -> Array:
+        """The sums in each time slice, with the axes (quantity, chain, time)."""
+        grid = self._grid
+        limbs = grid.device.to_host(grid.sum_by_chain(self._start((), fields), by_slice=True))
+        shape = (grid.layout.chains, grid.layout.shape[-1], -1, sums.LIMBS)
+        return sums.value(limbs.reshape(shape)).transpose(2, 0, 1)

@@ -15,7 +15,16 @@ from gaugehmc.sampler.randomness import MAX_SEED, Purpose, Stream
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Spec, choose
 
-Observables = Mapping[str, Callable[[Array], Any]]
+Observables = Mapping[str, Any]
+"""Functions of one state, or `Compiled` ones."""
+
+
+class Compiled:
+    """An observable that is not called, since the chains of some theory compile it."""
+
+    def suits(self, model: Model) -> bool:
+        raise NotImplementedError
+
 
 MAX_START_DISTANCE = 1e-4
 """A start this near the manifold, such as one stored in 32 bits, is put on it."""
@@ -47,6 +56,28 @@ class Batch(NamedTuple):
     draws: Array | None = None
 
 
+class Period(NamedTuple):
+    """The kept trajectories first, first + every, …, counted from 1."""
+
+    every: int = 1
+    first: int = 1
+
+    def count(self, trajectories: int) -> int:
+        return (trajectories - self.first) // self.every + 1
+
+    def includes(self, trajectory: int) -> bool:
+        return (trajectory - self.first) % self.every == 0
+
+
+class Meter(NamedTuple):
+    """Something that is measured on the present state, now and then."""
+
+    period: Period
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of each column's value for one chain."""
+    read: Callable[[], Mapping[str, Array]]
+
+
 class Chains(Protocol):
     """A model's chains on a device."""
 
@@ -62,8 +93,14 @@ class Chains(Protocol):
     def measure(self, batch: Batch) -> dict[str, Array]:
         """The user's observables for the latest batch."""
 
+    def meters(self) -> Sequence[Meter]:
+        """There are none unless `batch_size` is 1."""
+
     def points(self) -> Array:
         """The state of every chain, in host memory."""
+
+    def stored(self) -> Array:
+        """The same as users see it, which may mark some points as absent."""
 
 
 class Trip(NamedTuple):
@@ -111,11 +148,12 @@ class Model(Protocol):
     term_count: int
     default_warmup: int
     default_jitter: float
-    identity: dict[str, Any] | None
-    """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
-
     state_shape: tuple[int, ...]
     boundaries: str
+
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
 
     def start(self, request: Request, init: Any) -> Chains: ...
 
@@ -144,9 +182,13 @@ def checked_arguments(
         raise InputError(f"method must be HMC(...), not {method!r}")
     observables = {} if observables is None else observables
     if not isinstance(observables, Mapping) or not all(
-        isinstance(name, str) and callable(function) for name, function in observables.items()
+        isinstance(name, str) and (callable(x) or isinstance(x, Compiled))
+        for name, x in observables.items()
     ):
         raise InputError("observables must be a dict from names to functions")
+    for name, observable in observables.items():
+        if isinstance(observable, Compiled) and not observable.suits(target):
+            raise InputError(f"the observable {name!r} has no meaning for {target}")
     seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
     return method.on(target.manifold), observables, seed
 
@@ -204,8 +246,8 @@ def start_array(init: Any, manifold: Manifold, shape: tuple[int, ...], chains: i
     return np.broadcast_to(values.astype(manifold.dtype, copy=False), (chains, *shape))
 
 
-def off_manifold_error(manifold: Manifold) -> InputError:
-    return InputError(f"init must be finite, and within {MAX_START_DISTANCE} of {manifold}")
+def off_manifold_error(manifold: Manifold, name: str = "init") -> InputError:
+    return InputError(f"{name} must be finite, and within {MAX_START_DISTANCE} of {manifold}")
 
 
 def observe(name: str, function: Callable[[Any], Any], manifold: Manifold, states: Array) -> Array:

@@ -96,17 +96,17 @@ class PointChains:
         record_size = 1 + len(Outcome._fields)
         per_draw = spec.size + record_size
         self.batch_size = min(max(_NUMBERS_PER_BATCH // (per_draw * request.chains), 1), _MAX_BATCH)
-        grid.reserve(per_draw * (self.batch_size + 1))
         self._observables = {
             name: _batched(name, f, system.manifold) for name, f in request.observables.items()
         }
         self._fields = {
             "q": grid.field(plain_codec(spec)),
             "potential": grid.field(plain_codec(Spec())),
-            "positions": grid.positions,
             "draws": grid.field(plain_codec(spec), self.batch_size),
             "records": grid.field(Codec(record_size), self.batch_size),
         }
+        grid.check_memory()
+        self._fields["positions"] = grid.positions
         state = [At("q"), At("potential")]
         rows = [
             Row([*state, At("positions")], [*state, At("draws", i), At("records", i)], [i])
@@ -183,6 +183,12 @@ class PointChains:
         points = batch.draws.reshape(-1, *self._system.manifold.shape)
         shape = batch.potential.shape
         return {name: f(points).reshape(shape) for name, f in self._observables.items()}
+
+    def meters(self) -> list[model.Meter]:
+        return []
+
+    def stored(self) -> Array:
+        return self.points()
 
     def points(self) -> Array:
         return self._grid.download(self._fields["q"])[:, 0]

@@ -16,6 +16,7 @@ from manifolds.tracing import Array, tabulate
 MAX_SEED = 2**63 - 1
 _WORD = 0xFFFFFFFF
 _INDEX_BITS = 24
+_PURPOSES_PER_PART = 16
 
 
 class Purpose(IntEnum):
@@ -23,6 +24,8 @@ class Purpose(IntEnum):
     MOMENTUM = 1
     ACCEPT = 2
     LENGTH = 3
+    HEAT_BATH = 4
+    HEAT_BATH_ACCEPT = 5
 
 
 def philox(counter: tuple[Array, ...], key: tuple[Array, Array]) -> tuple[Array, ...]:
@@ -49,23 +52,26 @@ class Stream(NamedTuple):
     chain: Array
     trajectory: Array
     site: Array = 0
+    part: int = 0
+    """Which of the kinds of field at a site."""
 
     def _pairs(self, purpose: Purpose, index: Array) -> tuple[Array, Array]:
         """Two uniform variates for each index, which runs along a new last axis."""
-        seed, chain, trajectory, site = (np.expand_dims(member, -1) for member in self)
-        counter = (site, chain, trajectory, (int(purpose) << _INDEX_BITS) + index)
+        seed, chain, trajectory, site = (np.expand_dims(member, -1) for member in self[:4])
+        use = int(purpose) + _PURPOSES_PER_PART * self.part
+        counter = (site, chain, trajectory, (use << _INDEX_BITS) + index)
         a, b, c, d = philox(counter, (seed & _WORD, seed >> 32))
         return _unit_interval(a, b), _unit_interval(c, d)
 
-    def uniform(self, purpose: Purpose) -> Array:
-        return self._pairs(purpose, 0)[0][..., 0]
+    def uniform(self, purpose: Purpose, index: Array = 0) -> Array:
+        return self._pairs(purpose, np.expand_dims(index, -1))[0][..., 0]
 
     def normals(self, purpose: Purpose, count: int, element: Array = 0) -> Array:
         """`count` standard normal variates for one element of a site, by Box and Muller's map."""
         pairs = (count + 1) // 2
 
         def pair(index: Array) -> Array:
-            u, v = self._pairs(purpose, element * pairs + index)
+            u, v = self._pairs(purpose, np.expand_dims(element, -1) * pairs + index)
             radius, angle = np.sqrt(-2 * np.log(u)), 2 * np.pi * v
             return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=-1)
 

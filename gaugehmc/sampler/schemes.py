@@ -160,9 +160,12 @@ class Schedule:
             for kicks, drift in self.stages
         ]
 
-    def force_evaluations(self, steps: int) -> int:
+    def force_evaluations(self, steps: int, term: int | None = None) -> int:
+        """In a trajectory: all of them, or those that take one term's force."""
+
         def count(stage: Stage) -> int:
-            return sum(2 if kick.shift else 1 for kick in stage.kicks)
+            kicks = (kick for kick in stage.kicks if term is None or term in kick.terms)
+            return sum(2 if kick.shift else 1 for kick in kicks)
 
         return steps * sum(map(count, self.stages)) + count(self.stages[0])
 

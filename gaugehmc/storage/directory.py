@@ -12,6 +12,7 @@ import importlib.metadata
 import json
 import math
 import os
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -20,8 +21,8 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.run import Run
-from gaugehmc.sampler.hmc import HMC
-from gaugehmc.storage.history import Columns, as_run
+from gaugehmc.sampler.model import Period
+from gaugehmc.storage.history import Columns, History, as_run
 from manifolds.tracing import Array
 
 FORMAT = 1
@@ -29,6 +30,15 @@ _MANIFEST = "manifest.json"
 _DRAFT = "manifest.draft"
 _LOCK = "lock"
 _COLUMN_TYPES = ("|b1", "<i8", "<f8", "<c16")
+_DAMAGE = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    EOFError,
+    FileNotFoundError,
+)
 
 Manifest = dict[str, Any]
 
@@ -41,6 +51,40 @@ def _durably(path: Path, mode: str) -> Iterator[IO[bytes]]:
         os.fsync(file.fileno())
 
 
+def save_array(path: Path, array: Array) -> None:
+    try:
+        with _durably(path, "wb") as file:
+            # Given a real file, NumPy writes through C, and misses a disk that fills at the end.
+            np.save(types.SimpleNamespace(write=file.write), array)
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def rename(source: Path, target: Path) -> None:
+    """Atomically, and so that it outlasts a loss of power."""
+    source.replace(target)
+    # Not every system can open a directory, or sync one.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
+        os.fsync(folder)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, InputError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(
+            cause.errno,
+            f"cannot write in {path}: {cause.strerror or cause}. What was stored is whole, "
+            "and the same command goes on from there",
+        ) from error
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Report whatever is wrong with a directory's contents as damage."""
@@ -48,18 +92,27 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"the run in {path} is damaged: {type(error).__name__}: {error}"
         ) from error
 
 
 def _state_name(manifest: Manifest) -> str:
-    return f"state-{int(manifest['warmup']['done']) + int(manifest['trajectories'])}.npy"
+    stages = (manifest["thermalised"], manifest["warmup"]["done"], manifest["trajectories"])
+    return f"state-{sum(map(int, stages))}.npy"
+
+
+def _rows(column: Mapping[str, Any], manifest: Manifest) -> int:
+    return Period(column["every"], column["first"]).count(manifest["trajectories"])
+
+
+def holds_run(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
 
 
 def read_manifest(path: Path) -> Manifest:
-    if not (path / _MANIFEST).is_file():
+    if not holds_run(path):
         cause = f"it has no {_MANIFEST}" if path.exists() else "it does not exist"
         raise InputError(f"{path} is not a run directory: {cause}")
     with reading(path):
@@ -77,7 +130,7 @@ def read_columns(path: Path, manifest: Manifest) -> Columns:
     for i, column in enumerate(manifest["columns"]):
         if column["dtype"] not in _COLUMN_TYPES:
             raise ValueError(f"unknown column type {column['dtype']!r}")
-        shape = (manifest["trajectories"], *column["shape"])
+        shape = (_rows(column, manifest), *column["shape"])
         file, dtype = path / f"column-{i}.bin", np.dtype(column["dtype"])
         size = math.prod(shape)
         if size and file.stat().st_size < size * dtype.itemsize:
@@ -105,8 +158,7 @@ def load(out: str | os.PathLike[str]) -> Run:
             # A running job has just replaced its checkpoint.
             manifest = read_manifest(path)
             state = read_state(path, manifest)
-        method, warmup = HMC.from_json(manifest["method"]), manifest["warmup"]["done"]
-        return as_run(read_columns(path, manifest), manifest["settings"], method, warmup, state)
+        return as_run(read_columns(path, manifest), manifest, state)
 
 
 class RunWriter:
@@ -140,11 +192,10 @@ class RunWriter:
             ):
                 self.manifest = None
 
-    @property
-    def stored_seed(self) -> int:
+    def stored(self, setting: str) -> Any:
         assert self.manifest is not None
         with reading(self.path):
-            return int(self.manifest["settings"]["seed"])
+            return self.manifest["settings"][setting]
 
     def check_same_run(self, settings: Mapping[str, Any]) -> None:
         """Refuse to continue the stored run with other settings."""
@@ -153,11 +204,12 @@ class RunWriter:
             stored, wanted = _flattened(self.manifest["settings"]), _flattened(settings)
         if settings["physics"] is None:
             raise InputError(
-                f"{self.path} already holds a run, and one with functions of your own cannot go on"
+                f"{self.path} already holds a run, and one of a Target, a FieldTheory "
+                "or your own drift cannot go on"
             )
         for key in wanted | stored:
-            # "target" only describes the physics, in words that may change.
-            if key != "target" and stored.get(key) != wanted.get(key):
+            # "about" only describes the physics, in words that may change.
+            if not key.startswith("about.") and stored.get(key) != wanted.get(key):
                 raise InputError(
                     f"{self.path} holds a run with {key.removeprefix('physics.')} = "
                     f"{stored.get(key)!r}, not {wanted.get(key)!r}: choose another directory"
@@ -171,51 +223,52 @@ class RunWriter:
                 for folder in self._created:
                     folder.rmdir()
 
-    def commit(
-        self,
-        settings: Mapping[str, Any],
-        warmup: Mapping[str, Any],
-        method: HMC,
-        columns: Columns,
-        state: Array | None,
-    ) -> None:
+    def commit(self, record: Mapping[str, Any], history: History, state: Array | None) -> None:
         """Store the whole history so far, of which only the new rows are written."""
         manifest = {
             "format": FORMAT,
             "versions": {name: _version(name) for name in ("gaugehmc", "numpy", "llvmlite")},
-            "settings": dict(settings),
-            "warmup": dict(warmup),
-            "method": method.as_json(),
-            "trajectories": len(columns["seconds"]),
+            **record,
+            "trajectories": history.length,
             "columns": [
                 {"name": name, "dtype": x.dtype.str, "shape": x.shape[1:]}
-                for name, x in columns.items()
+                | history.periods[name]._asdict()
+                for name, x in history.columns.items()
             ],
             "has_state": state is not None,
         }
+        with writing(self.path):
+            self._write(manifest, history.columns, state)
+
+    def _write(self, manifest: Manifest, columns: Columns, state: Array | None) -> None:
         if self.manifest is None:
             # First of all, so that a directory with any data in it always has a manifest.
             self._publish({**manifest, "trajectories": 0, "has_state": False})
         assert self.manifest is not None
-        stored = self.manifest["trajectories"]
-        for i, values in enumerate(columns.values()):
+        for i, (column, values) in enumerate(
+            zip(manifest["columns"], columns.values(), strict=True)
+        ):
+            stored = _rows(column, self.manifest)
             with _durably(self.path / f"column-{i}.bin", "ab") as file:
                 file.truncate(values[:stored].nbytes)
-                file.write(np.ascontiguousarray(values[stored:]).data)
+                file.write(values[stored:].tobytes())
         state_name = _state_name(manifest)
         is_stored = self.manifest["has_state"] and state_name == _state_name(self.manifest)
         if state is not None and not is_stored:
-            with _durably(self.path / state_name, "wb") as file:
-                np.save(file, state)
+            self._remove_states(but=_state_name(self.manifest))
+            save_array(self.path / state_name, state)
         self._publish(manifest)
+        self._remove_states(but=state_name)
+
+    def _remove_states(self, but: str) -> None:
         for old in self.path.glob("state-*.npy"):
-            if old.name != state_name and old.stem.removeprefix("state-").isdigit():
+            if old.name != but and old.stem.removeprefix("state-").isdigit():
                 old.unlink()
 
     def _publish(self, manifest: Manifest) -> None:
         with _durably(self.path / _DRAFT, "wb") as file:
             file.write(json.dumps(manifest, indent=1).encode())
-        (self.path / _DRAFT).replace(self.path / _MANIFEST)
+        rename(self.path / _DRAFT, self.path / _MANIFEST)
         self.manifest = manifest
 
 

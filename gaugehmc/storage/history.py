@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit.memory import free_host_memory
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.run import Run
 from gaugehmc.sampler.hmc import HMC
-from gaugehmc.sampler.model import Batch
+from gaugehmc.sampler.model import Batch, Meter, Period
 from manifolds.product import Product
 from manifolds.protocol import Failure, Manifold
 from manifolds.tracing import Array
@@ -22,7 +24,7 @@ DIVERGENCE = 1000.0
 Columns = dict[str, Array]
 """Arrays with the axes (trajectory, chain, …), named `stats/…`, `observables/…` or `draws`.
 
-`seconds` has no axis of chains.
+`seconds` has no axis of chains. `measurements/…` and `terms/…` have rows for some trajectories.
 """
 
 
@@ -51,30 +53,38 @@ def columns_of(
 
 
 class History:
-    """Room for `capacity` trajectories, with the columns of an example."""
+    """Room for `capacity` trajectories, with the columns of an example and those of the meters."""
 
-    def __init__(self, example: Columns, capacity: int) -> None:
-        row_bytes = sum(x.itemsize * int(np.prod(x.shape[1:])) for x in example.values())
-        needed, free = capacity * row_bytes, free_host_memory()
-        if needed > free:
+    def __init__(self, example: Columns, meters: Sequence[Meter], capacity: int) -> None:
+        chains = example["stats/accepted"].shape[1]
+        rows = {name: (x.shape[1:], x.dtype) for name, x in example.items()}
+        self.periods = dict.fromkeys(example, Period())
+        for meter in meters:
+            rows |= {name: ((chains, *x), np.dtype(float)) for name, x in meter.shapes.items()}
+            self.periods |= dict.fromkeys(meter.shapes, meter.period)
+        shapes = {name: (x.count(capacity), *rows[name][0]) for name, x in self.periods.items()}
+        needed = sum(math.prod(shape) * rows[name][1].itemsize for name, shape in shapes.items())
+        if needed > (free := free_host_memory()):
             raise InputError(
                 f"{capacity} draws would need {needed / 1e9:.3g} GB of memory, "
                 f"and {free / 1e9:.3g} GB is free"
             )
-        self._room = {
-            name: np.empty((capacity, *x.shape[1:]), x.dtype) for name, x in example.items()
-        }
-        self.length = 0
+        self._room = {name: np.empty(shape, rows[name][1]) for name, shape in shapes.items()}
+        self._filled = dict.fromkeys(shapes, 0)
+
+    @property
+    def length(self) -> int:
+        return self._filled["seconds"]
 
     def append(self, columns: Columns) -> None:
-        end = self.length + len(columns["seconds"])
-        for name, room in self._room.items():
-            room[self.length : end] = columns[name]
-        self.length = end
+        for name, values in columns.items():
+            start = self._filled[name]
+            self._filled[name] = end = start + len(values)
+            self._room[name][start:end] = values
 
     @property
     def columns(self) -> Columns:
-        return {name: room[: self.length] for name, room in self._room.items()}
+        return {name: room[: self._filled[name]] for name, room in self._room.items()}
 
 
 def parts_of(manifold: Manifold) -> list[Any] | None:
@@ -95,28 +105,30 @@ def _record_type(parts: Any) -> np.dtype[Any]:
     return np.dtype([(name, _record_type(kind), tuple(shape)) for name, kind, shape in parts])
 
 
-def _in_parts(points: Array | None, parts: list[Any] | None) -> Array | None:
+def in_parts(points: Array | None, parts: list[Any] | None) -> Array:
     if points is None or parts is None:
         return points
     return points.view(_record_type(parts))[..., 0].view(np.recarray)
 
 
-def as_run(
-    columns: Columns, settings: Mapping[str, Any], method: HMC, warmup: int, final: Array
-) -> Run:
+def as_run(columns: Columns, record: Mapping[str, Any], final: Array) -> Run:
+    """`record` is what a manifest holds besides the columns."""
+    settings, method = record["settings"], record["method"]
+
     def group(prefix: str) -> Columns:
-        return {n.removeprefix(prefix): x.T for n, x in columns.items() if n.startswith(prefix)}
+        own = (name for name in columns if name.startswith(prefix))
+        return {name.removeprefix(prefix): columns[name].swapaxes(0, 1) for name in own}
 
     return Run(
-        target=settings["target"],
-        method=method,
-        seed=settings["seed"],
-        warmup=warmup,
+        settings=settings,
+        method=HeatBath(method["overrelaxation"]) if "kind" in method else HMC.from_json(method),
+        warmup=record["warmup"]["done"],
+        planned=record["planned"],
         observables=group("observables/"),
         stats=group("stats/"),
-        draws=_in_parts(columns["draws"].swapaxes(0, 1), settings["parts"])
-        if "draws" in columns
-        else None,
-        final=_in_parts(final, settings["parts"]),
+        measurements=group("measurements/"),
+        terms=group("terms/"),
+        draws=in_parts(group("draws").get(""), settings["parts"]),
+        final=in_parts(final, settings["parts"]),
         seconds=columns["seconds"],
     )

@@ -94,6 +94,15 @@ class Function:
             self.subroutine = Subroutine(inputs, trees.flatten(self.result_specs, result))
         self.inline = self.subroutine.size <= MAX_INLINED if inline is None else inline
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the graph shows that the result does not depend on the arguments."""
+        return all(node.op == "constant" for node in self.subroutine.outputs)
+
+    @property
+    def is_zero(self) -> bool:
+        return all(graph.equals(node, 0) for node in self.subroutine.outputs)
+
     def inlined(self) -> Function:
         """The same function, joining a trace operation for operation whatever its size."""
         other = copy.copy(self)

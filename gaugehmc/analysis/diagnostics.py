@@ -1,0 +1,89 @@
+"""What may be wrong with a run, in plain words. Series have the shape (chains, draws)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gaugehmc.analysis.estimates import Estimate, estimate
+from manifolds.protocol import Failure
+from manifolds.tracing import Array
+
+_MIN_ESS = 50
+_LOW_ACCEPTANCE = 0.3
+_MANY_FAILURES = 0.05
+_MOST_NAMES = 6
+_DRIFT_SIGMAS = 5.0
+_SHORTEST_WINDOW = 4
+_FEW_CHANGES = 5
+_LEAST_CHARGES = 10
+
+
+def of_transitions(stats: Mapping[str, Array]) -> Iterator[str]:
+    accepted, divergent, failure = stats["accepted"], stats["divergent"], stats["failure"]
+    if (lowest := accepted.mean(axis=1).min()) < _LOW_ACCEPTANCE:
+        yield (
+            f"a chain accepted only {lowest:.0%} of its proposals: "
+            "take more steps or a longer warm-up, or leave both to be tuned"
+        )
+    if divergent.any():
+        yield (
+            f"{divergent.sum()} of {divergent.size} trajectories diverged and were rejected "
+            f"({stats['non_finite'].sum()} met a value that was not finite)"
+        )
+    if (unsolved := np.mean((failure > 0) & (failure < Failure.OTHER))) > _MANY_FAILURES:
+        yield (
+            f"the solver failed in {unsolved:.0%} of the trajectories, so the chains may never "
+            "pass where the surface curves most: take more steps, or leave them to be tuned"
+        )
+
+
+def of_length(series: Mapping[str, Array], estimates: Mapping[str, Estimate]) -> Iterator[str]:
+    def is_constant(name: str) -> bool:
+        return series[name].size > 1 and np.ptp(series[name]) == 0
+
+    names = [name for name, e in estimates.items() if not (e.ess >= _MIN_ESS or is_constant(name))]
+    if names:
+        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        yield (
+            f"the run is too short for the error of {', '.join(names[:_MOST_NAMES])}{more}, which "
+            f"is not reliable with under {_MIN_ESS} independent draws"
+        )
+
+
+def of_thermalisation(name: str, values: Array) -> Iterator[str]:
+    """Compares the first draws with the second half, which also gives their expected scatter."""
+    chains, count = values.shape
+    late = values[:, count // 2 :]
+    settled = estimate(late)
+    for window in (count // 4, count // 8, count // 20, _SHORTEST_WINDOW):
+        if window >= _SHORTEST_WINDOW and settled.error > 0:
+            variance = late.var() * min(2 * settled.tau_int / window, 1.0) / chains
+            gap = abs(values[:, :window].mean() - settled.mean)
+            if (sigmas := gap / math.sqrt(variance + settled.error**2)) > _DRIFT_SIGMAS:
+                yield (
+                    f"the run is not thermalised: over its first {window} values, {name} is "
+                    f"{sigmas:.0f} standard errors from its later mean. Give a longer warm-up"
+                )
+                return
+
+
+def of_topology(charge: Array) -> Iterator[str]:
+    count = charge.shape[1]
+    if count < _LEAST_CHARGES:
+        return
+    changes = np.count_nonzero(np.diff(np.rint(charge)), axis=1).mean()
+    tau = estimate(charge).tau_int
+    risk = "so averages may be biased, whatever their errors say"
+    if changes < min(_FEW_CHANGES, count / 5):
+        yield (
+            f"topology is frozen: the charge changed {changes:.2g} times in a chain's {count} "
+            f"measurements, {risk}, unless the volume is too small for other sectors to count"
+        )
+    elif tau > max(count / 10, 4):
+        yield (
+            f"topology is nearly frozen: the charge has an autocorrelation time of {tau:.0f} "
+            f"in a chain's {count} measurements, {risk}"
+        )

@@ -1,0 +1,140 @@
+"""The commands that take gauge files."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gaugehmc.cli.options import AsJson, DeviceName, Threads, parse_shape, parse_twist
+from gaugehmc.errors import InputError
+from gaugehmc.jit import open_device
+from gaugehmc.lattice.gauge import tools
+from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.lattice.gauge.flow import Flow
+from gaugehmc.lattice.gauge.groups import parse_group
+from gaugehmc.lattice.gauge.measurements import WilsonLoops
+from gaugehmc.storage.configurations import read_gauge
+from gaugehmc.storage.formats import FORMATS, write_gauge
+
+_UNSTATED = "For a file that does not state it."
+Shape = Annotated[str | None, typer.Option("--shape", metavar="4x4x4x8", help=_UNSTATED)]
+Group = Annotated[str | None, typer.Option("--group", metavar="SU(N)", help=_UNSTATED)]
+Twist = Annotated[str | None, typer.Option("--twist", metavar="xy=1", help=_UNSTATED)]
+Chain = Annotated[int, typer.Option("--chain", metavar="N", help="Of a run directory, from 0.")]
+
+_ALONG_FLOW = ("t", "plaquette", "energy_clover", "t2_energy", "topological_charge")
+
+
+def _read(path: Path, shape: Shape, group: Group, twist: Twist, chain: int) -> GaugeField:
+    return read_gauge(
+        path,
+        shape=None if shape is None else parse_shape(shape),
+        group=None if group is None else parse_group(group),
+        twist=None if twist is None else parse_twist(twist),
+        chain=chain,
+    )
+
+
+def measure(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Gauge files, or run directories.")
+    ],
+    flow_time: Annotated[float | None, typer.Option(metavar="T", help="Flow up to T.")] = None,
+    flow_step: Annotated[
+        float | None, typer.Option(metavar="E", help="Left out: adaptive.")
+    ] = None,
+    flow_action: Annotated[
+        str | None, typer.Option(metavar="A", help="wilson (the default), symanzik or zeuthen.")
+    ] = None,
+    wilson_loops: Annotated[
+        str | None, typer.Option(metavar="RxT", help="Measure them up to this size.")
+    ] = None,
+    slices: Annotated[
+        bool, typer.Option("--slices", help="The energy and charge of each time slice too.")
+    ] = False,
+    shape: Shape = None,
+    group: Group = None,
+    twist: Twist = None,
+    chain: Chain = 0,
+    as_json: AsJson = False,
+    device: DeviceName = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Print the observables of gauge files, or of a run directory's latest field."""
+    extras: list[Any] = []
+    if flow_time is not None:
+        extras.append(Flow(flow_time, flow_step, flow_action or Flow.action, slices=slices))
+    elif flow_step is not None or flow_action is not None:
+        raise InputError("--flow-step and --flow-action need --flow-time")
+    if wilson_loops is not None:
+        if len(size := parse_shape(wilson_loops)) != 2:
+            raise InputError(f"--wilson-loops takes two sizes, such as 4x8, not {wilson_loops!r}")
+        extras.append(WilsonLoops(*size))
+    if missing := [path for path in files if not path.exists()]:
+        raise InputError(f"{missing[0]} does not exist")
+    measuring = tools.Measuring(open_device(device, threads))
+    for path in files:
+        field = _read(path, shape, group, twist, chain)
+        found = measuring(field, [*tools.standard_observables(field, slices), *extras])
+        record = _record(path, field, found)
+        print(json.dumps(record) if as_json else _as_text(record), flush=True)
+
+
+def _record(path: Path, field: GaugeField, found: dict[str, Any]) -> dict[str, Any]:
+    plain = {name: x if isinstance(x, float) else x.tolist() for name, x in found.items()}
+    flow = {n.removeprefix("flow_"): plain.pop(n) for n in list(plain) if n.startswith("flow_")}
+    polyakov = [plain.pop(f"polyakov_{part}") for part in ("re", "im", "abs")][:2]
+    record: dict[str, Any] = {
+        "file": str(path),
+        "shape": list(field.shape),
+        "group": repr(field.group),
+    }
+    record |= {"boundary": field.boundary, "twist": field.twist, **plain, "polyakov": polyakov}
+    for name in ("energy_clover", "topological_charge"):
+        record.setdefault(name, None)
+    if flow:
+        rows = zip(*flow.values(), strict=True)
+        record["flow"] = [
+            {"topological_charge": None} | dict(zip(flow, x, strict=True)) for x in rows
+        ]
+    return record
+
+
+def _as_text(record: dict[str, Any]) -> str:
+    def words(value: Any) -> str:
+        if isinstance(value, list):
+            return ("; " if isinstance(value[0], list) else " ").join(map(words, value))
+        return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+    rows = {name: x for name, x in record.items() if name != "flow" and x not in (None, {})}
+    width = max(map(len, rows))
+    lines = [f"{name:{width}}  {words(value)}" for name, value in rows.items()]
+    if "flow" in record:
+        names = [name for name in _ALONG_FLOW if record["flow"][0][name] is not None]
+        table = [names, *([words(row[name]) for name in names] for row in record["flow"])]
+        lines += ["".join(f"{cell:20}" for cell in row).rstrip() for row in table]
+    return "\n".join(lines) + "\n"
+
+
+def convert(
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A gauge file or a run directory.")
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="The file to write.")],
+    format: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="Of the new file.")],
+    precision: Annotated[
+        int | None, typer.Option(metavar="32|64", help="Left out: the most that the format has.")
+    ] = None,
+    label: Annotated[str, typer.Option(metavar="TEXT", help="For the header.")] = "",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DEST.")] = False,
+    shape: Shape = None,
+    group: Group = None,
+    twist: Twist = None,
+    chain: Chain = 0,
+) -> None:
+    """Write a gauge file, or a run directory's latest field, in another format."""
+    field = _read(source, shape, group, twist, chain)
+    write_gauge(destination, field, format, precision=precision, label=label, overwrite=overwrite)
+    print(f"wrote {field} to {destination}", file=sys.stderr)

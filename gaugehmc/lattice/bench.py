@@ -1,0 +1,74 @@
+"""A lattice's kernels, opened up to be measured on host arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gaugehmc.jit import Codec, Field
+from gaugehmc.lattice.chains import Theory, open_system
+from gaugehmc.lattice.system import Momenta
+from gaugehmc.lattice.totals import fetch
+from gaugehmc.sampler import model
+from gaugehmc.sampler.hmc import conclude, trajectory
+from gaugehmc.sampler.model import Request, Trip
+from manifolds.tracing import Array
+
+
+class LatticeBench:
+    """`request.chains` states at a time."""
+
+    def __init__(self, theory: Theory, request: Request) -> None:
+        self._system, self._q = open_system(theory, request)
+        self._grid, self._moves = self._system.grid, request.moves
+        self._p = self._grid.field(theory.content.momenta, shared="momenta")
+        self._point, self._momentum = theory.content.host_point, theory.content.host_momentum
+        self._grid.check_memory()
+
+    def _each(self, function: Callable[[], Sequence[Array]], *states: Array) -> list[Array]:
+        """Call a function with the fields q and p set to each batch of states in turn."""
+        layout = self._grid.layout
+        fields = (self._q.seen_through(self._point), self._p.seen_through(self._momentum))
+
+        def on_batch(*batch: Array) -> Sequence[Array]:
+            for field, values in zip(fields, batch, strict=False):
+                self._grid.upload(
+                    field, values.reshape(layout.chains, *layout.shape, -1, *values.shape[2:])
+                )
+            return function()
+
+        return model.in_batches(on_batch, layout.chains, *states)
+
+    def _download(self, field: Field, codec: Codec) -> Array:
+        values = self._grid.download(field.seen_through(codec))
+        return values.reshape(len(values), -1, *self._system.content.manifold.shape)
+
+    def potential(self, q: Array) -> Array:
+        def action() -> list[Array]:
+            totals = self._system.potential(self._q)
+            fetch(self._grid, totals)
+            return [sum(total.values[:, 0] for total in totals)]
+
+        return self._each(action, q)[0]
+
+    def force(self, q: Array) -> Array:
+        def kick() -> list[Array]:
+            self._system.kick(self._q, Momenta(self._p), range(len(self._system.terms)), 1.0)
+            return [self._download(self._p, self._momentum)]
+
+        return self._each(kick, q, np.zeros_like(q))[0]
+
+    def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip:
+        def trip() -> Trip:
+            system, momenta = self._system, Momenta(self._p)
+            energy = (system.potential(self._q), system.kinetic_energy(self._q, momenta))
+            path = trajectory(system, self._moves, self._q, momenta, dt, steps)
+            unprojected = self._download(path.q, self._point)
+            result = Trip.of(conclude(system, energy, path), unprojected)
+            return result._replace(
+                q=self._download(result.q, self._point),
+                p=result.p.sign * self._download(self._p, self._momentum),
+            )
+
+        return Trip(*self._each(trip, q, p))

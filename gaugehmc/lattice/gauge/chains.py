@@ -1,0 +1,102 @@
+"""Chains of gauge fields: those of any lattice, with absent links, measurements and a heat bath."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from gaugehmc.jit import At, Field, Grid, Row, Stencil
+from gaugehmc.lattice.chains import LatticeChains, Theory
+from gaugehmc.lattice.gauge.actions import Loops, Parts
+from gaugehmc.lattice.gauge.heat_bath import HeatBath, HeatBathSweeps
+from gaugehmc.lattice.gauge.measurements import Instrument, Measure, Measurement, instruments
+from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.transfer import Transfer
+from gaugehmc.sampler import model
+from gaugehmc.sampler.model import Batch, Meter, Period, Request
+from manifolds.tracing import Array, choose
+
+
+class GaugeTransfer(Transfer):
+    """The links that open boundaries lack are zeros to users.
+
+    On a device they are group elements like the others, which nothing feels.
+    """
+
+    def __init__(self, grid: Grid, lattice: GaugeLattice) -> None:
+        super().__init__(grid, lattice.content)
+        self._lattice = lattice
+
+    def _upload(self, q: Field, given: Any) -> None:
+        super()._upload(q, given)
+        lattice = self._lattice
+
+        def fill_absent(u: Array, is_present: Array) -> Array:
+            return choose(is_present > 0, u, np.zeros_like(u) + lattice.group.origin)
+
+        if lattice.boundaries.is_open:
+            table, link = Table(self._grid), At("q", lattice.dimensions - 1)
+            row = Row([link, table.add(lattice.boundaries.weight(0, 1))], [link])
+            table.close()
+            self._grid.sweep(Stencil(fill_absent, [row]))(q=q, **table.fields)
+
+    def stored(self, q: Field) -> Array:
+        fields, lattice = self.points(q), self._lattice
+        if lattice.boundaries.is_open:
+            size, d = lattice.links.point_codec.size, lattice.dimensions
+            numbers = fields.reshape(len(fields), *lattice.shape, -1).view(float)
+            numbers[..., -1, (d - 1) * size : d * size] = 0
+        return fields
+
+
+class _Theory(Theory, Protocol):
+    lattice: GaugeLattice
+
+    def whole_action(self) -> Parts: ...
+
+
+class GaugeChains(LatticeChains):
+    def __init__(
+        self,
+        theory: _Theory,
+        request: Request,
+        measurements: Sequence[Measurement] = (),
+        heat_bath: HeatBath | None = None,
+    ) -> None:
+        super().__init__(theory, request)
+        grid, lattice = self._grid, theory.lattice
+        self._transfer = GaugeTransfer(grid, lattice)
+        loops = {name: x for name, x in request.observables.items() if isinstance(x, Loops)}
+        self._functions = {name: x for name, x in self._functions.items() if name not in loops}
+        observe = self._transfer.observe
+        self._each_draw = instruments(grid, lattice, [Measure.of_own(loops)], observe)[0]
+        self._periods = [Period(wanted.every, wanted.every) for wanted in measurements]
+        self._instruments = instruments(grid, lattice, measurements, observe)
+        if heat_bath:
+            self._heat_bath = HeatBathSweeps(grid, lattice, theory.whole_action(), heat_bath)
+
+    def heat(self, number: int) -> Batch:
+        """The heat-bath update with this number."""
+        self._heat_bath(self.state.q, self._request.seed, number)
+        self._take_potential()
+        blank = model.blank_outcome(self._request.chains)
+        return self._batch(blank._replace(accepted=np.ones_like(blank.accepted)))
+
+    def measure(self, batch: Batch) -> dict[str, Array]:
+        compiled = {name: x[None] for name, x in self._each_draw.probe(self.state.q).items()}
+        found = super().measure(batch) | compiled
+        return {name: found[name] for name in self._request.observables}
+
+    def measurement_meters(self) -> list[Meter]:
+        def meter(period: Period, instrument: Instrument) -> Meter:
+            def read() -> dict[str, Array]:
+                results = instrument.probe(self.state.q)
+                return {f"measurements/{name}": x for name, x in results.items()}
+
+            return Meter(
+                period, {f"measurements/{n}": x for n, x in instrument.shapes.items()}, read
+            )
+
+        return list(map(meter, self._periods, self._instruments))

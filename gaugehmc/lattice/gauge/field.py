@@ -1,0 +1,62 @@
+"""One gauge field in host memory, as files and measurements take it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.lattice.gauge.boundaries import Boundaries, checked_twist
+from gaugehmc.lattice.gauge.groups import gauge_group, group_of_family
+from manifolds import MatrixGroup
+from manifolds.tracing import Array
+
+
+class GaugeField:
+    """`links[x, y, z, t, mu, row, column]`, with what is needed to make sense of them.
+
+    Left out, the group is U(1) for 1×1 links, SO(N) for real ones and SU(N) otherwise. The
+    boundaries are open if the time links that leave the last slice are all zero.
+    """
+
+    def __init__(
+        self, links: Any, group: MatrixGroup | None = None, twist: Mapping[str, int] | None = None
+    ) -> None:
+        links = np.asarray(links)
+        dimensions = links.ndim - 3
+        if (
+            not 2 <= dimensions <= 4
+            or links.shape[-3:-1] != (dimensions, links.shape[-1])
+            or links.dtype.kind not in "fc"
+            or not links.size
+        ):
+            raise InputError(
+                "links are real or complex numbers with the axes (x, y, z, t, mu, row, column), "
+                f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}"
+            )
+        n = links.shape[-1]
+        family = "U" if n == 1 else "SO" if links.dtype.kind == "f" else "SU"
+        self.group = group_of_family(family, n) if group is None else gauge_group(group)
+        if self.group.n != n or not np.can_cast(links.dtype, self.group.dtype, "same_kind"):
+            raise InputError(f"{n}×{n} matrices of {links.dtype} are not links of {self.group}")
+        self.links: Array = links.astype(self.group.dtype, copy=False)
+        self.shape: tuple[int, ...] = links.shape[:dimensions]
+        self.twist = checked_twist(twist, dimensions, self.group)
+
+    @property
+    def boundary(self) -> str:
+        return "periodic" if self.links[..., -1, -1, :, :].any() else "open"
+
+    @property
+    def boundaries(self) -> Boundaries:
+        return Boundaries(self.shape, self.group, self.boundary == "open", self.twist)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.links, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return (
+            f"<GaugeField of {self.group} on {'x'.join(map(str, self.shape))}, {self.boundaries}>"
+        )

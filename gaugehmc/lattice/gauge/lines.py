@@ -1,0 +1,107 @@
+"""Polyakov and Wilson loops, from straight lines of links that are built up in fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.jit import At, Field, Grid, Row, Stencil, Sweep
+from gaugehmc.lattice.gauge.loops import LoopSum, LoopSummation, mean_trace, no_action
+from gaugehmc.lattice.gauge.paths import Argument, Path
+from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.terms import step
+from gaugehmc.lattice.totals import Density, Summation
+from manifolds.matrices import trace
+from manifolds.tracing import Array
+
+
+def start_line(link: Array) -> Array:
+    return link
+
+
+def _joiner(grid: Grid, lattice: GaugeLattice) -> Callable[..., Sweep]:
+    """(element for each axis, n) ↦ the sweep line(x) = first(x) · second(x + n·axis).
+
+    `second` is a field of links, or else like the others. For n = 0 there is no `first`.
+    """
+
+    def join_lines(first: Array, second: Array) -> Array:
+        return lattice.group.product(first, second)
+
+    def sweep(elements: dict[int, int], length: int, of_links: bool = True) -> Sweep:
+        rows = []
+        for axis, own in elements.items():
+            second = At("second", axis if of_links else own, step(lattice.dimensions, axis, length))
+            rows.append(Row([At("first", own), second][not length :], [At("line", own)]))
+        return grid.sweep(Stencil(join_lines if length else start_line, rows))
+
+    return sweep
+
+
+def line_trace(line: Array) -> list[Array]:
+    mean = trace(line) * (1 / line.shape[-1])
+    return [0.0, mean.real, mean.imag]
+
+
+class Polyakov:
+    """Lines are doubled, so that a time extent T takes about log₂T sweeps."""
+
+    def __init__(self, grid: Grid, lattice: GaugeLattice) -> None:
+        join, time = _joiner(grid, lattice), {lattice.dimensions - 1: 0}
+        codec = lattice.links.point_codec
+        self._lines = [grid.field(codec, shared=name) for name in ("measured", "path forces")]
+        self._start, self._stages, length = join(time, 0), [], 1
+        for digit in f"{lattice.shape[-1]:b}"[1:]:
+            doubling, length = join(time, length, False), 2 * length
+            self._stages.append((doubling, join(time, length) if digit == "1" else None))
+            length += int(digit)
+        self._sum = Summation(grid, Density(line_trace, [[At("line")]], ["re", "im"]))
+        self._is_cut = lattice.boundaries.is_open
+
+    def __call__(self, q: Field) -> dict[str, Array]:
+        line, other = self._lines
+        self._start(second=q, line=line)
+        for doubling, extension in self._stages:
+            doubling(first=line, second=line, line=other)
+            line, other = other, line
+            if extension:
+                extension(first=line, second=q, line=line)
+        re, im = (np.where(self._is_cut, 0.0, x) for x in self._sum(line=line).means.values())
+        return {"polyakov_re": re, "polyakov_im": im, "polyakov_abs": np.hypot(re, im)}
+
+
+class Rectangles:
+    """Mean Re tr/N of the r×t loops, for r ≤ `spatial` and t ≤ `temporal`."""
+
+    def __init__(self, grid: Grid, lattice: GaugeLattice, spatial: int, temporal: int) -> None:
+        d, (*space, time) = lattice.dimensions, lattice.shape
+        longest = time - lattice.boundaries.is_open
+        if spatial > min(space) or temporal > longest:
+            raise InputError(
+                f"Wilson loops on this lattice reach up to {min(space)}×{longest}, "
+                f"not {spatial}×{temporal}"
+            )
+        join, table = _joiner(grid, lattice), Table(grid)
+        self._lines = grid.field(lattice.links.point_codec, d, shared="measured")
+        self._widen = [join({i: i for i in range(d - 1)}, r) for r in range(spatial)]
+        self._lengthen = [join({d - 1: d - 1}, t) for t in range(temporal)]
+
+        def summation(r: int, t: int) -> LoopSummation:
+            uses = [(Argument(Path.rectangle(d, i, d - 1, r, t)),) for i in range(d - 1)]
+            loops = LoopSum(no_action, uses, [0.0] * len(uses), (), {"": mean_trace}, of_lines=True)
+            return LoopSummation(grid, lattice, loops, table=table)
+
+        self._sums = [[summation(r + 1, t + 1) for t in range(temporal)] for r in range(spatial)]
+        table.close()
+
+    def __call__(self, q: Field) -> Array:
+        """With the axes (chain, r - 1, t - 1)."""
+        lines, means = self._lines, []
+        for widen, sums in zip(self._widen, self._sums, strict=True):
+            widen(first=lines, second=q, line=lines)
+            for lengthen, summation in zip(self._lengthen, sums, strict=True):
+                lengthen(first=lines, second=q, line=lines)
+                means.append(summation(lines).means[""])
+        return np.transpose(means).reshape(-1, len(self._widen), len(self._lengthen))

@@ -1,0 +1,181 @@
+"""What to measure on a gauge field, and in a run how often."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gaugehmc.errors import InputError, one_of, whole_number
+from gaugehmc.jit import Field, Grid
+from gaugehmc.lattice.gauge import observables
+from gaugehmc.lattice.gauge.actions import Loops
+from gaugehmc.lattice.gauge.flow import Flow, FlowIntegrator
+from gaugehmc.lattice.gauge.lines import Rectangles
+from gaugehmc.lattice.gauge.observables import Observables, Probe
+from gaugehmc.lattice.gauge.setting import GaugeLattice
+from gaugehmc.lattice.gauge.stout import Smearing, Stout
+from manifolds.tracing import Array
+
+OnHost = Callable[[Mapping[str, Any], Field], Mapping[str, Array]]
+"""Applies NumPy functions to a copy of a field."""
+
+
+class Instrument(NamedTuple):
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of each result for one chain."""
+    probe: Probe
+
+
+def _checked_smearing(smearing: Any) -> Stout | None:
+    if not isinstance(smearing, Stout | None):
+        raise InputError(f"smearing must be Stout(rho, steps), not {smearing!r}")
+    return smearing
+
+
+class Measure:
+    """Built-in observables by name, and your own as `name=Loops(...)` or `name=function`.
+
+    A plain function runs in NumPy, on a copy of the field. With `smearing`, all are measured on
+    smeared links, and their names begin with "smeared_".
+    """
+
+    def __init__(self, *names: str, every: int = 1, smearing: Stout | None = None, **own: Any):
+        known = [one_of("observable", name, ("polyakov", *observables.NAMES)) for name in names]
+        parts = (observables.POLYAKOV if name == "polyakov" else [name] for name in known)
+        self.names = list(dict.fromkeys(name for part in parts for name in part))
+        self.every, self.smearing = whole_number("every", every, 1), _checked_smearing(smearing)
+        self.own = own
+        for name, value in own.items():
+            if not (isinstance(value, Loops) or callable(value)):
+                raise InputError(f"the observable {name!r} must be Loops(...) or a function")
+            if name in observables.NAMES:
+                raise InputError(f"the observable {name!r} is built in: give yours another name")
+
+    @classmethod
+    def of_own(cls, own: Mapping[str, Any]) -> Measure:
+        """With any names, even those of keyword arguments."""
+        measure = cls()
+        measure.own = dict(own)
+        return measure
+
+    def __repr__(self) -> str:
+        return f"Measure({', '.join([*self.names, *self.own])}, every={self.every})"
+
+
+@dataclass(frozen=True)
+class WilsonLoops:
+    """W(r, t) for r up to `spatial` and t up to `temporal`, averaged over the spatial axes."""
+
+    spatial: int
+    temporal: int
+    _: KW_ONLY
+    every: int = 1
+    smearing: Stout | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("spatial", "temporal", "every"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        _checked_smearing(self.smearing)
+
+
+Measurement: TypeAlias = Measure | WilsonLoops | Flow
+
+
+def checked_measurements(given: Any) -> list[Measurement]:
+    """One measurement or the name of an observable, or a list of those."""
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    names = [item for item in items if isinstance(item, str)]
+    others = [item for item in items if not isinstance(item, str)]
+    for item in others:
+        if not isinstance(item, Measurement):
+            raise InputError(f"one can measure a name, Measure, WilsonLoops or Flow, not {item!r}")
+    return [Measure(*names)] * bool(names) + others
+
+
+def as_json(measurement: Measurement, lattice: GaugeLattice) -> dict[str, Any]:
+    if isinstance(measurement, Flow):
+        reference = measurement.reference_on(lattice)
+        return {"kind": "flow", **vars(measurement), "reference": reference}
+    if isinstance(measurement, WilsonLoops):
+        return {"kind": "wilson loops", **dataclasses.asdict(measurement)}
+    own = measurement.own.items()
+    return {
+        "kind": "observables",
+        "names": measurement.names,
+        "own": {name: x.as_json(lattice) if isinstance(x, Loops) else "NumPy" for name, x in own},
+        "every": measurement.every,
+        "smearing": measurement.smearing and vars(measurement.smearing),
+    }
+
+
+def _named(grid: Grid, lattice: GaugeLattice, wanted: Measure, on_host: OnHost) -> Instrument:
+    built_in = Observables(grid, lattice, wanted.names)
+    probes: list[Probe] = [built_in]
+    functions = {name: x for name, x in wanted.own.items() if not isinstance(x, Loops)}
+    for name, loops in wanted.own.items():
+        if isinstance(loops, Loops):
+            probes.append(observables.means_of(grid, lattice, loops.as_mean(name, lattice)))
+    probes.append(lambda q: on_host(functions, q))
+    return Instrument(
+        built_in.shapes | dict.fromkeys(wanted.own, ()),
+        lambda q: {name: x for probe in probes for name, x in probe(q).items()},
+    )
+
+
+def _along_flow(grid: Grid, lattice: GaugeLattice, flow: Flow) -> Instrument:
+    integrator, is_open = FlowIntegrator(grid, lattice, flow), lattice.boundaries.is_open
+    names = ["plaquette", "energy_clover"]
+    names += ["topological_charge"] * (not observables.lack("topological_charge", lattice))
+    slices = [f"{name}_slices" for name in names[1:]]
+    measure = Observables(grid, lattice, names + slices)
+    shapes = {name: measure.shapes[name] for name in names + slices * (flow.slices or is_open)}
+    times, extent = np.array(flow.times), lattice.shape[-1]
+    # Open boundaries disturb the slices near them.
+    margin = max(extent // 4, 1) if is_open else 0
+
+    def probe(q: Field) -> dict[str, Array]:
+        rows = [measure(links) for links in integrator.along(q)]
+        found = {name: np.stack([row[name] for row in rows], axis=1) for name in measure.shapes}
+        bulk = found["energy_clover_slices"][..., margin : extent - margin].mean(axis=-1)
+        found = {"t": np.broadcast_to(times, bulk.shape), **found, "t2_energy": times**2 * bulk}
+        return {f"flow_{name}": found[name] for name in ("t", *shapes, "t2_energy")}
+
+    all_shapes = {"t": (), **shapes, "t2_energy": ()}
+    return Instrument({f"flow_{name}": (len(times), *x) for name, x in all_shapes.items()}, probe)
+
+
+def instrument(
+    grid: Grid, lattice: GaugeLattice, wanted: Measurement, on_host: OnHost
+) -> Instrument:
+    if isinstance(wanted, Flow):
+        return _along_flow(grid, lattice, wanted)
+    if isinstance(wanted, Measure):
+        plain = _named(grid, lattice, wanted, on_host)
+    else:
+        size = (wanted.spatial, wanted.temporal)
+        rectangles = Rectangles(grid, lattice, *size)
+        plain = Instrument({"wilson_loops": size}, lambda q: {"wilson_loops": rectangles(q)})
+    if wanted.smearing is None:
+        return plain
+    smear, prefix = (
+        Smearing(grid, lattice, wanted.smearing),
+        "smeared_" * isinstance(wanted, Measure),
+    )
+    return Instrument(
+        {prefix + name: shape for name, shape in plain.shapes.items()},
+        lambda q: {prefix + name: x for name, x in plain.probe(smear(q)).items()},
+    )
+
+
+def instruments(
+    grid: Grid, lattice: GaugeLattice, wanted: Sequence[Measurement], on_host: OnHost
+) -> list[Instrument]:
+    built = [instrument(grid, lattice, measurement, on_host) for measurement in wanted]
+    names = [name for own in built for name in own.shapes]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{twice[0]} would be measured twice")
+    return built

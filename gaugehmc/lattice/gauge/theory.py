@@ -1,0 +1,125 @@
+"""Gauge theory: a group element on every link, and any fields at the sites."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gaugehmc.errors import InputError, one_of
+from gaugehmc.jit import Grid
+from gaugehmc.lattice.gauge.actions import Action, GaugeTerm, Parts, Sum
+from gaugehmc.lattice.gauge.boundaries import BOUNDARIES, Boundaries, checked_twist
+from gaugehmc.lattice.gauge.chains import GaugeChains
+from gaugehmc.lattice.gauge.groups import gauge_group
+from gaugehmc.lattice.gauge.observables import mean_traces
+from gaugehmc.lattice.gauge.paths import STEP_NAMES
+from gaugehmc.lattice.gauge.setting import GaugeLattice
+from gaugehmc.lattice.terms import Term
+from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
+from gaugehmc.sampler.model import Chains, Request, example_point, require_manifold
+from manifolds import Manifold, MatrixGroup
+
+
+def _checked_fields(fields: Any) -> dict[str, Manifold]:
+    if not isinstance(fields, Mapping | None):
+        raise InputError(f"site_fields maps names to manifolds, and is not {fields!r}")
+    for name in fields or {}:
+        is_name = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+        if not is_name or name.startswith("_") or name.lower() in ("links", *STEP_NAMES):
+            raise InputError(f"a site field cannot be called {name!r}")
+    return {name: require_manifold(manifold) for name, manifold in (fields or {}).items()}
+
+
+class GaugeTheory(LatticeTheory):
+    """A field is `links[x, y, z, t, mu, row, column]`, with fewer axes in fewer dimensions.
+
+    Args:
+        action: A list of actions is their sum, with the slowest first for a nested integrator.
+        boundary: "periodic", or "open" in time.
+        twist: The 't Hooft twist of each plane, such as {"xy": 1}.
+        site_fields: The manifold of each, by name. A field is then a record of "links" and those.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        group: MatrixGroup,
+        action: Action | Sequence[Action],
+        *,
+        boundary: str = "periodic",
+        twist: Mapping[str, int] | None = None,
+        site_fields: Mapping[str, Manifold] | None = None,
+    ) -> None:
+        shape, self.group, self.action = lattice_shape(shape), gauge_group(group), action
+        if len(shape) < 2:
+            raise InputError(f"a gauge theory needs 2 to 4 extents: {list(shape)} has no plaquette")
+        self.actions: list[Any] = list(action) if isinstance(action, list | tuple) else [action]
+        if not self.actions or not all(isinstance(term, Action) for term in self.actions):
+            raise InputError(
+                f"the action must be such as Wilson(beta) or Loops(...), or a list, not {action!r}"
+            )
+        self.boundary = one_of("boundary", boundary, BOUNDARIES)
+        self.twist = checked_twist(twist, len(shape), group)
+        self.site_fields = _checked_fields(site_fields)
+        if self.twist and self.site_fields:
+            raise InputError("a twist is for pure gauge theory, and this one has site fields")
+        boundaries = Boundaries(shape, group, self.boundary == "open", self.twist)
+        self.lattice = GaugeLattice(boundaries, self.site_fields)
+        super().__init__(shape, self.lattice.content)
+        self.boundaries, self.term_count = str(boundaries), len(self.actions)
+        self.is_smooth = self.whole_action().is_smooth
+        if self.site_fields:
+            self.default_jitter = 0.3
+
+    def whole_action(self) -> Parts:
+        return Sum(tuple((1.0, action) for action in self.actions)).parts(self.lattice)
+
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        if self.manifold.drift_info.exact is None:
+            return None
+        # A point of each, since a name does not tell one implicit surface from another.
+        fields = {
+            name: f"{space} through {example_point(space).sum():.6g}"
+            for name, space in self.site_fields.items()
+        }
+        return {
+            "theory": "gauge",
+            "shape": list(self.shape),
+            "group": repr(self.group),
+            "boundary": self.boundary,
+            "twist": self.twist,
+            "site_fields": fields,
+            "action": {str(i): x.as_json(self.lattice) for i, x in enumerate(self.actions)},
+        }
+
+    def terms(self, grid: Grid) -> list[Term]:
+        parts = [action.parts(self.lattice) for action in self.actions]
+        has_plaquette = any("plaquette" in loops.means for own in parts for loops in own.sums)
+        watched = [] if has_plaquette else [mean_traces("plaquette", self.lattice)]
+        return [GaugeTerm(grid, self.lattice, x, watched[: not i]) for i, x in enumerate(parts)]
+
+    def start(self, request: Request, init: Any) -> Chains:
+        return GaugeChains(self, request).started(init)
+
+    def rebuilt(self, shape: Sequence[int], manifold: Any) -> GaugeTheory:
+        fields = dict(manifold.parts) if self.site_fields else {}
+        group = fields.pop("links").manifold if fields else manifold
+        extents = [*shape[:-1], max(shape[-1], 1 + (self.boundary == "open"))]
+        return GaugeTheory(
+            extents,
+            group,
+            self.action,
+            boundary=self.boundary,
+            twist=self.twist,
+            site_fields=fields,
+        )
+
+    def __repr__(self) -> str:
+        options = {"twist": self.twist, "site_fields": self.site_fields}
+        given = ["boundary='open'"] * (self.boundary == "open")
+        given += [f"{name}={value}" for name, value in options.items() if value]
+        return (
+            f"GaugeTheory({', '.join([*map(str, (self.shape, self.group, self.action)), *given])})"
+        )

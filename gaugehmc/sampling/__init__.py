@@ -1,0 +1,117 @@
+"""`sample`: warm up, draw, and keep the result."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError, positive_number, whole_number
+from gaugehmc.jit import Device, open_device
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.progress import progress_report
+from gaugehmc.run import Run
+from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.model import Model, Observables, Request, as_numbers, checked_arguments
+from gaugehmc.sampling.job import Job
+from gaugehmc.sampling.plan import HEAT_BATH_STAND_IN, Plan
+from gaugehmc.sampling.stopping import Clock
+from gaugehmc.storage.configurations import Archive, names_a_file, read_start
+from gaugehmc.storage.directory import RunWriter
+
+
+def sample(
+    target: Model,
+    *,
+    draws: int,
+    warmup: int | None = None,
+    chains: int = 1,
+    seed: int | None = None,
+    method: HMC | HeatBath | None = None,
+    init: Any = None,
+    observables: Observables | None = None,
+    measure: Any = None,
+    thermalise: int = 0,
+    device: str | Device = "cpu",
+    threads: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_format: str = "npy",
+    wall_time: float | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Draw from a `Target` or a lattice theory.
+
+    Args:
+        draws: Trajectories kept in each chain.
+        warmup: Trajectories before those. Left out, it goes on until the action stops drifting.
+        seed: Left out, one is drawn and recorded. It fixes the chains, whatever the threads.
+        method: What `HMC(...)` leaves out is tuned in warm-up, then frozen.
+        init: One state, or one for each chain. A lattice also takes "cold" (its default) or "hot",
+            and a gauge theory the path of a gauge file or of a run directory.
+        observables: Named functions that give a real number for one point or one whole field.
+        measure: For a gauge theory: names of observables, `Measure`, `WilsonLoops` and `Flow`.
+        thermalise: For a gauge theory: heat-bath updates before the warm-up.
+        device: "cpu", "cuda", or "numpy", which compiles nothing and is slow.
+        threads: Left out, all the cores that this process may use.
+        out: A run directory. A lattice run that it already holds is resumed or extended.
+        save_every: Keep every n-th field of a lattice in the run directory, in `save_format`.
+        wall_time: In seconds. The run saves and returns before then, finished or not.
+        progress: Left out, progress is shown if standard error is a terminal.
+    """
+    clock = Clock(None if wall_time is None else positive_number("wall_time", wall_time))
+    heat_bath = method if isinstance(method, HeatBath) else None
+    hmc, observables, seed = checked_arguments(
+        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed
+    )
+    draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
+    warmup = None if warmup is None else whole_number("warmup", warmup, 0)
+    thermalise = whole_number("thermalise", thermalise, 0)
+    if not (out is None or isinstance(out, str | os.PathLike)):
+        raise InputError(f"out must be the path of a directory, not {out!r}")
+    if init is None and not target.manifold.is_connected:
+        raise InputError(
+            f"no trajectory leads from one piece of {target.manifold} to the other: "
+            "give init to choose one, or use SO(n)"
+        )
+    plan = Plan(target, hmc, heat_bath, thermalise, warmup, chains, observables, measure)
+    archive = None if save_every is None else Archive(target, out, save_every, save_format)
+    moves, opened = hmc.moves(target.term_count), open_device(device, threads)
+
+    with contextlib.ExitStack() as stack:
+        writer = None if out is None else stack.enter_context(contextlib.closing(RunWriter(out)))
+        if seed is None:
+            seed = writer.stored("seed") if writer and writer.manifest else secrets.randbits(53)
+        init, start = _start(target, init, writer)
+        request = Request(opened, chains, seed, moves, observables)
+        job = Job(plan, request, plan.settings(seed, start), draws, writer, archive)
+        job.start(init)
+        del init  # a field from a file is as large as the state
+        if writer:
+            stack.enter_context(clock.deferring_signals())
+        return job.run(stack.enter_context(progress_report(progress)), clock)
+
+
+def _start(target: Model, init: Any, writer: RunWriter | None) -> tuple[Any, str | None]:
+    """What the chains start from, and the words for it that a run directory keeps."""
+    if names_a_file(target, init):
+        stored = writer.stored("start") if writer and writer.manifest else ""
+        # A start file may since have been deleted, and a run that gave the start may have gone on.
+        if stored.endswith(f" from {Path(init).name}") and not Path(init).is_file():
+            assert writer and writer.manifest
+            if writer.manifest["has_state"]:
+                return None, stored
+        values, words = _start(target, read_start(target, init), writer)
+        is_stored = words and stored.startswith(words)
+        return values, stored if is_stored else f"{words} from {Path(init).name}"
+    if init is None or isinstance(init, str):
+        return init, "cold" if init is None else init.strip().lower()
+    if writer is None:
+        return init, None
+    values = np.ascontiguousarray(as_numbers(init, target.manifold))
+    return init, "sha256:" + hashlib.sha256(values.data).hexdigest()

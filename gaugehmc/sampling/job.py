@@ -1,0 +1,168 @@
+"""A run under way: its stages, its history and its checkpoints."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.checks.gate import Gate
+from gaugehmc.errors import InputError
+from gaugehmc.lattice.gauge.chains import GaugeChains
+from gaugehmc.progress import Report
+from gaugehmc.run import Run
+from gaugehmc.sampler.hmc import Setting
+from gaugehmc.sampler.model import Batch, Meter, Request, point_spec
+from gaugehmc.sampler.warmup import Warmup, WarmupState
+from gaugehmc.sampling.plan import Plan
+from gaugehmc.sampling.stopping import Clock
+from gaugehmc.storage import directory
+from gaugehmc.storage.configurations import Archive
+from gaugehmc.storage.history import Columns, History, as_run, columns_of
+from manifolds.tracing import Array
+
+# Short enough for the progress bar and for Ctrl-C.
+_SECONDS_PER_BATCH = 0.1
+
+
+class Job:
+    def __init__(
+        self,
+        plan: Plan,
+        request: Request,
+        settings: dict[str, Any],
+        draws: int,
+        writer: directory.RunWriter | None,
+        archive: Archive | None,
+    ) -> None:
+        self._plan, self._request, self._settings, self._draws = plan, request, settings, draws
+        self._writer, self._archive = writer, archive
+        self._gate = Gate(plan.target, plan.hmc, request.device, request.seed)
+        self._warmup = Warmup(plan.target, plan.hmc, request.moves, plan.warmup)
+        self._thermalised = 0
+
+    def start(self, init: Any) -> None:
+        """Everything that can be refused is refused here, before the first trajectory."""
+        writer, earlier = self._writer, None
+        if writer and writer.manifest:
+            writer.check_same_run(self._settings)
+            with directory.reading(writer.path):
+                self._warmup.state = WarmupState(**writer.manifest["warmup"])
+                self._thermalised = int(writer.manifest["thermalised"])
+                earlier = directory.read_columns(writer.path, writer.manifest)
+                state = directory.read_state(writer.path, writer.manifest)
+            init = init if state is None else state
+        self._chains = chains = self._plan.start(self._request, init)
+        self._meters: list[Meter] = [] if self._plan.heat_bath else list(chains.meters())
+        if isinstance(chains, GaugeChains):
+            self._meters += chains.measurement_meters()
+        example = self._columns(chains.example(), 0, 0.0)
+        capacity = max(self._draws, len(earlier["seconds"]) if earlier else 0)
+        self._history = History(example, self._meters, capacity)
+        if earlier:
+            self._history.append(earlier)
+        else:
+            self._commit(None)
+
+    def run(self, report: Report, clock: Clock) -> Run:
+        """To the end, or until the clock says to stop."""
+        target = self._plan.target
+        numbers = math.prod(target.state_shape) * point_spec(target.manifold).parts
+        clock.start_laps(8 * numbers * self._request.chains)
+        for _ in self._updates(report):
+            if clock.must_stop():
+                break
+            if self._writer and clock.is_checkpoint_due:
+                with clock.checkpointing():
+                    self._commit(self._chains.stored())
+        final = self._chains.stored()
+        self._commit(final)
+        run = as_run(self._history.columns, self._record(), final)
+        # A user's own integrator is a function, which a record cannot hold.
+        return dataclasses.replace(run, method=self._plan.heat_bath or self._warmup.tuned())
+
+    def _updates(self, report: Report) -> Iterator[None]:
+        """Pauses wherever a checkpoint would be whole."""
+        self._pass_gate()
+        while self._thermalised < self._plan.thermalise:
+            self._heat(self._thermalised)
+            self._thermalised += 1
+            report("heat bath", self._thermalised, self._plan.thermalise, 1.0)
+            yield
+        warmup, state, accepted = self._warmup, self._warmup.state, _RunningMean()
+        while not warmup.is_over:
+            batch = self._advance(state.done, 1, warmup.setting())
+            warmup.update(batch)
+            report("warm-up", state.done, state.planned, accepted.including(batch))
+            yield
+        self._pass_gate()
+        yield from self._draw(report)
+
+    def _draw(self, report: Report) -> Iterator[None]:
+        chains, history, accepted = self._chains, self._history, _RunningMean()
+        method, warmup, count = self._warmup.tuned(), self._warmup.state.done, 1
+        setting = Setting(method.length, method.steps, method.jitter)
+        forces = 0 if self._plan.heat_bath else self._request.moves.force_evaluations(setting.steps)
+        while history.length < self._draws:
+            began = time.perf_counter()
+            batch = self._advance(warmup + history.length, count, setting)
+            seconds = time.perf_counter() - began
+            history.append(self._columns(batch, forces, seconds))
+            for meter in self._meters:
+                if meter.period.includes(history.length):
+                    history.append({name: x[None] for name, x in meter.read().items()})
+            if self._archive and history.length % self._archive.every == 0:
+                self._archive.save(history.length, chains.stored())
+            report("sampling", history.length, self._draws, accepted.including(batch))
+            yield
+            affordable = max(int(count * _SECONDS_PER_BATCH / max(seconds, 1e-6)), 1)
+            count = min(affordable, chains.batch_size, self._draws - history.length)
+
+    def _heat(self, number: int) -> Batch:
+        assert isinstance(self._chains, GaugeChains)
+        return self._chains.heat(number)
+
+    def _advance(self, first: int, count: int, setting: Setting) -> Batch:
+        first += self._thermalised
+        if self._plan.heat_bath:
+            return self._heat(first)
+        return self._chains.advance(first, count, setting)
+
+    def _pass_gate(self) -> None:
+        if self._gate.must_measure and not self._plan.heat_bath:
+            self._gate.measure(self._warmup.tuned(), self._chains.points(), self._warmup.is_over)
+
+    def _columns(self, batch: Batch, forces: int, seconds: float) -> Columns:
+        own = self._chains.measure(batch)
+        if taken := own.keys() & batch.observables.keys():
+            raise InputError(f"the observable {min(taken)!r} is built in: give yours another name")
+        return columns_of(batch, {**batch.observables, **own}, forces, seconds)
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings,
+            "thermalised": self._thermalised,
+            "warmup": dataclasses.asdict(self._warmup.state),
+            "method": (self._plan.heat_bath or self._warmup.tuned()).as_json(),
+            "planned": self._draws,
+        }
+
+    def _commit(self, state: Array | None) -> None:
+        if self._writer:
+            self._writer.commit(self._record(), self._history, state)
+
+
+class _RunningMean:
+    """Of the acceptance."""
+
+    def __init__(self) -> None:
+        self._accepted = self._proposed = 0
+
+    def including(self, batch: Batch) -> float:
+        self._accepted += int(np.count_nonzero(batch.outcome.accepted))
+        self._proposed += batch.outcome.accepted.size
+        return self._accepted / self._proposed

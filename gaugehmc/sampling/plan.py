@@ -1,0 +1,83 @@
+"""The arguments of `sample`, checked, and what follows from them before anything runs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from gaugehmc.errors import InputError
+from gaugehmc.lattice.gauge import measurements
+from gaugehmc.lattice.gauge.chains import GaugeChains
+from gaugehmc.lattice.gauge.groups import family_of
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.lattice.gauge.observables import has_geometric_charge
+from gaugehmc.lattice.gauge.theory import GaugeTheory
+from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.model import Chains, Model, Observables, Request
+from gaugehmc.storage.history import parts_of
+
+HEAT_BATH_STAND_IN = HMC(integrator="leapfrog", steps=1, length=1.0)
+"""Leaves warm-up nothing to tune, so that it only waits for the action to settle."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Model
+    hmc: HMC
+    heat_bath: HeatBath | None
+    """If there is one, it makes every update."""
+    thermalise: int
+    warmup: int | None
+    chains: int
+    observables: Observables
+    measure: Any
+
+    def __post_init__(self) -> None:
+        wishes = {"the heat bath": self.heat_bath or self.thermalise, "measure": self.measure}
+        for name, is_wanted in wishes.items():
+            if is_wanted and not isinstance(self.target, GaugeTheory):
+                raise InputError(f"{name} needs a GaugeTheory, not {self.target}")
+
+    @functools.cached_property
+    def measurements(self) -> list[measurements.Measurement]:
+        if self.measure is not None:
+            return measurements.checked_measurements(self.measure)
+        # Where the charge costs next to nothing, freezing should not go unseen.
+        is_cheap = isinstance(self.target, GaugeTheory) and has_geometric_charge(
+            self.target.lattice
+        )
+        is_cheap = is_cheap and "topological_charge" not in self.observables
+        return [measurements.Measure("topological_charge")] if is_cheap else []
+
+    def start(self, request: Request, init: Any) -> Chains:
+        if not isinstance(self.target, GaugeTheory):
+            return self.target.start(request, init)
+        heat_bath = self.heat_bath or (HeatBath() if self.thermalise else None)
+        return GaugeChains(self.target, request, self.measurements, heat_bath).started(init)
+
+    def settings(self, seed: int, start: str | None) -> dict[str, Any]:
+        """As a run directory stores them. All but "about" must agree for a run to go on."""
+        target = self.target
+        about: dict[str, Any] = {"target": repr(target), "terms": ["the action"]}
+        measured = {}
+        if isinstance(target, GaugeTheory):
+            about["terms"] = list(map(repr, target.actions))
+            about["shape"] = list(target.shape)
+            group = target.group
+            about["links"] = {"family": family_of(group), "colours": group.n, "twist": target.twist}
+            for i, wanted in enumerate(self.measurements):
+                measured[str(i)] = measurements.as_json(wanted, target.lattice)
+        return {
+            "about": about,
+            "physics": target.identity,
+            "method": (self.heat_bath or self.hmc).as_json(),
+            "thermalise": self.thermalise,
+            "warmup": self.warmup,
+            "chains": self.chains,
+            "seed": seed,
+            "start": start,
+            "observables": list(self.observables),
+            "measure": measured,
+            "parts": parts_of(target.manifold),
+        }

@@ -1,0 +1,126 @@
+"""Gauge fields in run directories: those that a run saves, and those that it starts from."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gaugehmc.errors import InputError, one_of, whole_number
+from gaugehmc.lattice.chains import STARTS
+from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.lattice.gauge.groups import family_of, group_of_family
+from gaugehmc.lattice.gauge.theory import GaugeTheory
+from gaugehmc.lattice.theory import LatticeTheory
+from gaugehmc.sampler.model import Model
+from gaugehmc.storage import directory, formats
+from gaugehmc.storage.history import in_parts, parts_of
+from manifolds import MatrixGroup
+from manifolds.tracing import Array
+
+FOLDER = "configurations"
+_DRAFTS = "drafts"
+
+
+class Archive:
+    """Keeps every n-th field. A run that is resumed writes the same files again."""
+
+    def __init__(self, target: Model, out: Any, every: int, format: str) -> None:
+        self.every = whole_number("save_every", every, 1)
+        self._target, self._format = target, one_of("format", format, formats.FORMATS)
+        if out is None or not isinstance(target, LatticeTheory):
+            raise InputError("save_every needs a lattice theory, and out for a run directory")
+        self._out = Path(out)
+        self._gauge = target if isinstance(target, GaugeTheory) and not target.site_fields else None
+        if gauge := self._gauge:
+            formats.check_writable(
+                self._format, gauge.shape, gauge.group, gauge.boundary, gauge.twist
+            )
+        elif self._format != "npy":
+            raise InputError(f"only a pure gauge field can be saved as {self._format}: choose npy")
+
+    def save(self, trajectory: int, states: Array) -> None:
+        suffix = formats.FORMATS[self._format].suffix
+        with directory.writing(self._out):
+            # Files are written elsewhere first, so that all in the folder are whole.
+            drafts = self._out / _DRAFTS
+            for folder in (self._out / FOLDER, drafts):
+                folder.mkdir(exist_ok=True)
+            for chain, state in enumerate(in_parts(states, parts_of(self._target.manifold))):
+                name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}{suffix}"
+                draft = drafts / name
+                if gauge := self._gauge:
+                    field = GaugeField(state, gauge.group, gauge.twist)
+                    label = f"{gauge}, trajectory {trajectory}"
+                    formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
+                else:
+                    directory.save_array(draft, state)
+                directory.rename(draft, self._out / FOLDER / name)
+            shutil.rmtree(drafts)
+
+
+def read_gauge(
+    path: str | os.PathLike[str],
+    *,
+    shape: Any = None,
+    group: MatrixGroup | None = None,
+    twist: Any = None,
+    chain: int = 0,
+) -> GaugeField:
+    """A gauge file in any known format, or one chain's latest field in a run directory.
+
+    `shape` and `group` are for a file that does not state them, and `twist` likewise.
+    """
+    path = Path(path)
+    if not path.is_dir():
+        run = path.absolute().parent.parent
+        if path.absolute().parent.name == FOLDER and directory.holds_run(run):
+            with directory.reading(run):
+                about = directory.read_manifest(run)["settings"]["about"].get("links")
+                if about:
+                    group = group or group_of_family(about["family"], about["colours"])
+                    twist = twist or about["twist"]
+        return formats.read_gauge(path, shape=shape, group=group, twist=twist)
+    stored = directory.load(path)
+    with directory.reading(path):
+        about = stored.settings["about"].get("links")
+        if about is None or stored.final is None:
+            raise InputError(
+                f"the run in {path} has {'no field yet' if about else 'no gauge field'}"
+            )
+        state = stored.final[whole_number("chain", chain, 0, len(stored.final) - 1)]
+        links = state["links"] if state.dtype.names else state
+        field = GaugeField(
+            links, group_of_family(about["family"], about["colours"]), about["twist"]
+        )
+    given = GaugeField(links, group or field.group, twist or field.twist)
+    if repr(given) != repr(field) or tuple(shape or field.shape) != field.shape:
+        raise InputError(f"the shape, group or twist that is given is not that of {path}: {field}")
+    return field
+
+
+def names_a_file(target: Model, init: Any) -> bool:
+    is_word = isinstance(init, str) and init.strip().lower() in STARTS
+    return isinstance(target, GaugeTheory) and isinstance(init, str | os.PathLike) and not is_word
+
+
+def read_start(target: Model, path: str | os.PathLike[str]) -> Array:
+    """One state or, from a run directory, that of each of its chains."""
+    assert isinstance(target, GaugeTheory)
+    if not Path(path).exists():
+        raise InputError(
+            f"unknown start {str(path)!r}: choose cold, hot, or a gauge file that exists"
+        )
+    if target.site_fields and not Path(path).is_dir():
+        raise InputError(f"{path} gives only links: with site fields, start from a run directory")
+    field = read_gauge(
+        path, shape=target.shape, group=group_of_family(family_of(target.group), target.group.n)
+    )
+    if field.boundary == "open" and target.boundary != "open":
+        raise InputError(f"{path} has open boundaries, and so lacks links that this run needs")
+    if Path(path).is_dir():
+        states = directory.load(path).final
+        assert states is not None
+        return states[0] if len(states) == 1 else states
+    return field.links

@@ -4,6 +4,7 @@ import itertools
 
 import mpmath
 import numpy as np
+import scipy.signal
 
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
 from gaugehmc.sampler.hmc import trajectory
@@ -27,6 +28,12 @@ def assert_agrees(estimate, exact, max_error, exact_error=0.0):
     """Within four standard errors, and precise enough for that to mean something."""
     assert estimate.error < max_error, estimate
     assert abs(estimate.mean - exact) < 4 * np.hypot(estimate.error, exact_error), (estimate, exact)
+
+
+def autoregressive(rng, rho, *shape):
+    """Unit variance, and τ_int = (1 + ρ)/2(1 - ρ)."""
+    noise = rng.normal(size=(*shape[:-1], shape[-1] + 500)) * np.sqrt(1 - rho**2)
+    return scipy.signal.lfilter([1], [1, -rho], noise)[..., 500:]
 
 
 def plaquette(links):

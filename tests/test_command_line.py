@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gaugehmc as gh
-from gaugehmc.cli import main, runfile
+from gaugehmc.cli import runfile
+from gaugehmc.cli.options import parse_duration
 
 SMALL = """seed = 4
 
@@ -29,19 +31,9 @@ integrator = "force-gradient"
 """
 
 
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """arguments ↦ (status, output, errors), in an empty directory that holds small.toml."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def small_run_file(tmp_path):
     (tmp_path / "small.toml").write_text(SMALL)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gaugehmc", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_run_shows_progress_and_summary_repeats_its_result(command):
@@ -84,8 +76,11 @@ def test_init_prints_the_built_in_example(command):
     assert runfile.parse(text) == runfile.read(None)
     target = runfile.parse(text).sample_arguments()["target"]
     assert repr(target) == "GaugeTheory((8, 8, 8, 8), SU(3), Wilson(beta=6.0))"
-    uncommented = text.replace("\n# warmup", "\nwarmup").replace("\n# steps", "\nsteps")
-    assert (runfile.parse(uncommented).hmc.warmup, runfile.parse(uncommented).hmc.steps) == (100, 4)
+    everything = runfile.parse(re.sub(r"(?m)^# (?=\[|\w+ = )", "", text))
+    assert (everything.hmc.warmup, everything.hmc.steps) == (100, 4)
+    for unused in ("hmc", "heatbath"):
+        arguments = everything.model_copy(update={unused: None}).sample_arguments()
+        assert (len(arguments["measure"]), arguments["save_format"]) == (3, "ildg")
 
 
 @pytest.mark.parametrize(
@@ -114,6 +109,25 @@ def test_init_prints_the_built_in_example(command):
         ("run --set hmc.drift=qr", "unknown drift 'qr': choose from exponential, polar"),
         ("verify small.toml --plot a.doc", "--plot"),
         ("summary nowhere", "does not exist"),
+        ("report nowhere", "does not exist"),
+        ("run --set lattice.start=lukewarm", "cold, hot, or a gauge file"),
+        ("run --set lattice.start=small.toml", "none of the formats"),
+        ("run --set lattice.twist=1", "lattice.twist must be a table"),
+        ("run --set lattice.twist.xw=1", "two of the axes"),
+        ("run --set heatbath.updates=5", "not both"),
+        ("run --set flow.every=5", "flow.time is missing"),
+        ("run --set flow.tme=5", "did you mean 'flow.time'"),
+        ("run --set flow.time=1 --set flow.step=0.5", "unstable"),
+        ("run --set action.stout.rho=big", "action.stout.rho should be a valid number"),
+        ("run --set measure.observables=polyakoff", "did you mean 'polyakov'"),
+        ("run --set wilson_loops.size=[9,2]", "up to 8×8"),
+        ("run small.toml --set save.every=5 --set save.format=milc", "only 4 dimensions"),
+        ("run --wall-time 12:30", "11:30:00"),
+        ("measure missing.cfg", "does not exist"),
+        ("measure small.toml", "none of the formats"),
+        ("measure small.toml --flow-step 0.1", "need --flow-time"),
+        ("measure small.toml --shape 4by4", "a shape is"),
+        ("convert small.toml b --format nersc", "none of the formats"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(arguments, cause, command, tmp_path):
@@ -199,3 +213,53 @@ def test_verify_exits_with_1_for_a_biased_drift_which_run_refuses(command):
     ]
     assert command("run", *biased)[0] == 2
     assert "allow_bias is on" in command("run", *biased, "--set", "hmc.allow_bias=true")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("45", 45),
+        ("1h30m", 5400),
+        (" 1.5 H ", 5400),
+        ("90min", 5400),
+        ("11:30:05", 41405),
+        ("1-00:00:01", 86401),
+    ],
+)
+def test_times_as_people_type_them(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+def test_a_wall_time_ends_the_command_well_with_the_run_unfinished(command):
+    status, output, errors = command("run", "small.toml", "--out", "a", "--wall-time", "0.001s")
+    assert (status, "0 of 40" in output, "stopped at the wall time" in errors) == (0, True, True)
+
+
+def test_a_heat_bath_run_file(command, tmp_path):
+    (tmp_path / "a.toml").write_text(SMALL.split("[hmc]")[0] + "[HeatBath]\nupdates = 30")
+    assert "4 sweeps of over-relaxation" in command("run", "a.toml", "--out", "a")[1]
+    assert json.loads(command("summary", "a", "--json")[1])["method"]["kind"] == "heat bath"
+
+
+def test_a_twisted_run_is_measured_converted_and_continued(command, tmp_path):
+    twisted = ["--set", "lattice.twist={xt=1}", "--set", "chains=2"]
+    command("run", "small.toml", "--out", "a", *twisted, "--set", "save.every=40")
+    plaquette = gh.load("a").observables["plaquette"][1, -1]
+    (tmp_path / "job").mkdir()
+    for name, format in (("job/b", "NERSC"), ("c", "npy")):
+        assert command("convert", "a", name, "--format", format, "--chain", "1")[0] == 0
+    assert "--overwrite" in command("convert", "a", "c", "--format", "npy")[2]
+    sources = ("a", "job/b", "a/configurations/chain1-00000040.npy")
+    lines = command("measure", *sources, "--chain", "1", "--json", "--flow-time", "0.2")[1]
+    lines += command("measure", "c", "--twist", "xt=1", "--json", "--flow-time", "0.2")[1]
+    records = [json.loads(line, parse_constant=pytest.fail) for line in lines.splitlines()]
+    assert [x["plaquette"] for x in records] == pytest.approx([plaquette] * 4, abs=1e-14)
+    assert records[0]["topological_charge"] is None
+    assert [row["t"] for row in records[0]["flow"]] == [0, 0.1, 0.2]
+    text = command("measure", "job/b", "--flow-time", "0.1", "--slices", "--wilson-loops", "2x2")[1]
+    assert f"{plaquette:.12g}" in text
+
+    (tmp_path / "job/next.toml").write_text(SMALL.replace('"hot"', '"b"'))
+    still = ["--set", "hmc.warmup=0", "--set", "hmc.steps=1", "--set", "hmc.length=1e-9"]
+    command("run", "job/next.toml", "--out", "d", *twisted, *still)
+    assert gh.load("d").observables["plaquette"][:, 0] == pytest.approx([plaquette] * 2, abs=1e-7)

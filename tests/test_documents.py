@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from helpers import assert_agrees
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -14,7 +15,24 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+LONG = ("su2_deconfinement.py", "su3_flow_scale.py")
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in LONG]
+
+
+@pytest.mark.slow
+def test_the_example_finds_the_deconfinement_transition_of_su2():
+    found = runpy.run_path(str(ROOT / "examples" / LONG[0]))
+    assert found["error"] < 0.002
+    assert abs(found["beta_c"] - 2.2986) < 4 * found["error"]
+
+
+@pytest.mark.slow
+def test_the_example_finds_the_flow_scale_of_su3():
+    run = runpy.run_path(str(ROOT / "examples" / LONG[1]))["run"]
+    assert_agrees(run.estimate("t0"), 2.7854, 0.07, exact_error=0.0062)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example_prints_estimates_without_warnings(example, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [example.name])

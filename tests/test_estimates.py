@@ -3,15 +3,9 @@ import math
 import numpy as np
 import pyerrors
 import pytest
-import scipy.signal
+from helpers import autoregressive
 
 import gaugehmc as gh
-
-
-def autoregressive(rng, rho, *shape):
-    """Unit variance, and τ_int = (1 + ρ)/2(1 - ρ)."""
-    noise = rng.normal(size=(*shape[:-1], shape[-1] + 500)) * np.sqrt(1 - rho**2)
-    return scipy.signal.lfilter([1], [1, -rho], noise)[..., 500:]
 
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.9])
@@ -22,9 +16,12 @@ def test_autocorrelation_time_of_a_known_process(rho, rng):
     assert result.error == pytest.approx(np.sqrt(2 * tau / 400_000), rel=0.04)
 
 
-def test_error_bars_cover_the_truth_two_times_in_three(rng):
-    results = [gh.estimate(series) for series in autoregressive(rng, 0.7, 1000, 500)]
-    assert np.mean([abs(r.mean) < r.error for r in results]) == pytest.approx(0.683, abs=0.05)
+@pytest.mark.parametrize(("rho", "shape"), [(0.7, (500,)), (0.0, (100,)), (0.95, (4, 1500))])
+def test_error_bars_cover_the_truth_at_the_rates_of_a_normal_law(rho, shape, rng):
+    results = [gh.estimate(series) for series in autoregressive(rng, rho, 1000, *shape)]
+    pulls = np.array([abs(r.mean) / r.error for r in results])
+    assert np.mean(pulls < 1) == pytest.approx(0.683, abs=0.05)
+    assert np.mean(pulls < 2) == pytest.approx(0.954, abs=0.025)
 
 
 def test_pyerrors_gives_the_same_error(rng):

@@ -173,7 +173,7 @@ def test_the_wilson_action_as_ones_own_gives_the_same_chain(group, shape, is_ope
 
 def test_a_function_needs_no_value_on_loops_that_open_boundaries_cut(rng):
     links = random_links(SU(2), (4, 3), rng, spread=0.1, is_open=True)
-    # A gauge transformation of the last slice, which gives the loops through the cut a trace near -2.
+    # A gauge transformation of the last slice, after which cut loops have a trace near -2.
     links[::2, -2, 1] *= -1
     links[:, -1, 0] *= -1
     action = gh.Loops(lambda p: -np.log(np.trace(p).real), PLAQUETTE)

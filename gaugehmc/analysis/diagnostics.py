@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.analysis.estimates import MIN_DRAWS, Estimate, estimate
 from manifolds.protocol import Failure
 from manifolds.tracing import Array
 
@@ -56,7 +56,12 @@ def of_length(series: Mapping[str, Array], estimates: Mapping[str, Estimate]) ->
 def of_thermalisation(name: str, values: Array) -> Iterator[str]:
     """Compares the first draws with the second half, which also gives their expected scatter."""
     chains, count = values.shape
+    if count < 2 * MIN_DRAWS or not np.isfinite(values).all():
+        return
+    # Less its trend, or a slow drift would pass for scatter.
     late = values[:, count // 2 :]
+    times = np.linspace(-1, 1, late.shape[1])
+    late = late - times * (late.mean(axis=0) @ times) / (times @ times)
     settled = estimate(late)
     for window in (count // 4, count // 8, count // 20, _SHORTEST_WINDOW):
         if window >= _SHORTEST_WINDOW and settled.error > 0:

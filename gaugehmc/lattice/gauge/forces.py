@@ -15,6 +15,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil
 from gaugehmc.lattice.gauge.loops import SOURCE, Gradients, LoopSum, Reader, reading
 from gaugehmc.lattice.gauge.paths import Path, Use
@@ -65,7 +67,10 @@ def _formula(
     def force(value: Array, gradient: Array, i: int, at_end: bool) -> Array:
         own = lattice.component(names[i])
         if through_trace[i]:
-            x = group.to_algebra(value * gradient[..., :1, :1].conj()) / (2 * group.kappa)
+            g = gradient[..., :1, :1] / (2 * group.kappa)
+            x = g.real * group.to_algebra(value)
+            if group.dtype is not np.float64:
+                x = x - g.imag * group.to_algebra(1j * value)
         elif at_end:
             x = group.force(dagger(gradient), dagger(value))
         else:

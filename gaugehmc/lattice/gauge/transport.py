@@ -32,22 +32,30 @@ class _Shape(NamedTuple):
     branches: tuple[tuple[bool, Any], ...]
 
 
-def _tree(deliveries: Sequence[Delivery], depth: int) -> tuple[_Shape, list[At], list[float]]:
-    """With what its formula reads, and the factors, both in the order of their use."""
+class _Tree(NamedTuple):
+    """`scale` times a sum whose first term has no factor. The lists are in the order of use."""
+
+    shape: _Shape
+    reads: list[At]
+    factors: list[float]
+    scale: float
+
+
+def _tree(deliveries: Sequence[Delivery], depth: int) -> _Tree:
     here = [x for x in deliveries if len(x.route.steps) == depth]
     onward: dict[Link, list[Delivery]] = grouped(
         (x.route.links[depth], x) for x in deliveries if len(x.route.steps) > depth
     )
-    reads, factors, branches = [x.source for x in here], [x.factor for x in here], []
-    # Sorted, so that trees which differ only by a rotation of the axes share a formula.
     subtrees = [(link, _tree(own, depth + 1)) for link, own in onward.items()]
-    for link, (shape, more_reads, more_factors) in sorted(
-        subtrees, key=lambda pair: (pair[0].is_forward, pair[1][0])
-    ):
-        branches.append((link.is_forward, shape))
-        reads += [*more_reads, At("q", link.axis, link.offset)]
-        factors += more_factors
-    return _Shape(len(here), tuple(branches)), reads, factors
+    # So that trees which differ only by a rotation of the axes share a formula.
+    subtrees.sort(key=lambda pair: (pair[0].is_forward, pair[1].shape))
+    reads, factors = [x.source for x in here], list[float]()
+    for link, tree in subtrees:
+        reads += [*tree.reads, At("q", link.axis, link.offset)]
+        factors += tree.factors
+    scale, *others = [x.factor for x in here] + [tree.scale for _, tree in subtrees]
+    shape = _Shape(len(here), tuple((link.is_forward, tree.shape) for link, tree in subtrees))
+    return _Tree(shape, reads, factors + [x / scale for x in others], scale)
 
 
 def _formula(own: Component, shape: _Shape, reads: int) -> Callable[..., Array]:
@@ -56,17 +64,15 @@ def _formula(own: Component, shape: _Shape, reads: int) -> Callable[..., Array]:
 
     def total(shape: _Shape, values: Iterator[Array], factors: Iterator[Array]) -> Array:
         """In packed form, which holds each independent number once."""
-        result = sum(next(factors) * next(values) for _ in range(shape.leaves))
+        terms = [next(values) for _ in range(shape.leaves)]
         for is_forward, subtree in shape.branches:
             there, link = codec.unpack(total(subtree, values, factors)), next(values)
-            result = result + codec.pack(
-                group.transport(dagger(link) if is_forward else link, there)
-            )
-        return result
+            terms.append(codec.pack(group.transport(dagger(link) if is_forward else link, there)))
+        return sum((next(factors) * term for term in terms[1:]), terms[0])
 
     def transport_kick(p: Array, *args: Array) -> Array:
-        *factors, dt = args[reads:]
-        return p + codec.unpack(dt * total(shape, iter(args), iter(factors)))
+        *factors, scale, dt = args[reads:]
+        return p + (dt * scale) * codec.unpack(total(shape, iter(args), iter(factors)))
 
     return transport_kick
 
@@ -79,9 +85,9 @@ class Transport:
     ) -> None:
         rows = []
         for target, own in sorted(grouped((x.target, x) for x in deliveries).items()):
-            shape, reads, factors = _tree(own, 0)
+            shape, reads, factors, scale = _tree(own, 0)
             (component,) = (c for c in components if target in c.elements)
-            row = Row([At("p", target), *reads], [At("p", target)], factors)
+            row = Row([At("p", target), *reads], [At("p", target)], [*factors, scale])
             rows.append(((component, shape, len(reads)), row))
         self._sweeps = [
             grid.sweep(Stencil(_formula(*kind), own)) for kind, own in grouped(rows).items()

@@ -175,7 +175,7 @@ def _atomically(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
             if not stat.S_ISREG(status.st_mode):
                 raise InputError("it exists, and is not a regular file")
             if status.st_size and not overwrite:
-                raise InputError("it exists already")
+                raise InputError("it exists already: --overwrite, or overwrite=True, replaces it")
 
     check_replaceable()
     target = path.resolve()

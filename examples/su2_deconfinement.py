@@ -14,7 +14,7 @@ from manifolds import SU
 BETA, CHAINS, ISING_RATIO = 2.3, 8, 1.6036
 
 theory = gh.GaugeTheory((12, 12, 12, 4), SU(2), gh.Wilson(BETA))
-run = gh.sample(theory, draws=2000, chains=CHAINS, seed=1, method=gh.HeatBath(), measure="polyakov")
+run = gh.sample(theory, draws=1500, chains=CHAINS, seed=1, method=gh.HeatBath(), measure="polyakov")
 loop, action = run.measurements["polyakov_re"], run.observables["action"]
 
 

@@ -77,6 +77,23 @@ def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
         assert set(spills) == {"0"}, name
 
 
+def test_su3_improved_actions_flows_and_heat_baths_compile_for_sm_90(nvrtc, sources):
+    action = gh.Iwasaki(2.6) + gh.Stout(0.1)(gh.Wilson(1.0))
+    ask_for_every_kernel(gh.GaugeTheory((4, 4, 4, 4), SU(3), action, boundary="open"))
+    theory = gh.GaugeTheory((4, 4, 4, 4), SU(3), gh.Wilson(6.0))
+    measure = ["polyakov", gh.Flow(0.01, action="zeuthen"), gh.WilsonLoops(1, 2)]
+    gh.sample(theory, draws=1, warmup=0, method=gh.HeatBath(1), measure=measure, device="cuda")
+    reports = [(name, nvrtc(source)) for source, name in sources.items()]
+    assert {"sweep_heat", "sweep_zeuthenkick", "sweep_pullback"} <= {name for name, _ in reports}
+    print(
+        [
+            (n, re.findall(r"(\d+) bytes spill stores", r), re.findall(r"(\d+) registers", r))
+            for n, r in reports
+        ]
+    )
+    assert 0
+
+
 @pytest.mark.parametrize(
     "theory",
     [gh.GaugeTheory((4, 4), group, gh.Wilson(1.0)) for group in (U1(), SU(2), SU(4), SU(5))]

@@ -21,7 +21,7 @@ def test_errors_of_the_scales_cover_the_truth_two_times_in_three(name, truth, rn
     assert np.mean([r.tau_int for r in results]) == pytest.approx(2.0, rel=0.15)
 
 
-@pytest.mark.parametrize(("rho", "length"), [(0.0, 40), (0.8, 300), (0.95, 2000)])
+@pytest.mark.parametrize(("rho", "length"), [(0.0, 40), (0.8, 150), (0.95, 2000)])
 def test_series_in_equilibrium_are_seldom_called_unthermalised(rho, length, rng):
     series = autoregressive(rng, rho, 500, 1, length)
     assert np.mean([any(diagnostics.of_thermalisation("x", x)) for x in series]) < 0.01

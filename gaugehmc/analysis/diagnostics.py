@@ -17,6 +17,8 @@ _MANY_FAILURES = 0.05
 _MOST_NAMES = 6
 _DRIFT_SIGMAS = 5.0
 _SHORTEST_WINDOW = 4
+# A short series understates its own autocorrelation time.
+_CAUTION = 4
 _FEW_CHANGES = 5
 _LEAST_CHARGES = 10
 
@@ -65,9 +67,9 @@ def of_thermalisation(name: str, values: Array) -> Iterator[str]:
     settled = estimate(late)
     for window in (count // 4, count // 8, count // 20, _SHORTEST_WINDOW):
         if window >= _SHORTEST_WINDOW and settled.error > 0:
-            variance = late.var() * min(2 * settled.tau_int / window, 1.0) / chains
+            variance = late.var() * min(2 * _CAUTION * settled.tau_int / window, 1.0) / chains
             gap = abs(values[:, :window].mean() - settled.mean)
-            if (sigmas := gap / math.sqrt(variance + settled.error**2)) > _DRIFT_SIGMAS:
+            if (sigmas := gap / math.sqrt(variance + _CAUTION * settled.error**2)) > _DRIFT_SIGMAS:
                 yield (
                     f"the run is not thermalised: over its first {window} values, {name} is "
                     f"{sigmas:.0f} standard errors from its later mean. Give a longer warm-up"

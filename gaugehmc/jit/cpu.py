@@ -29,6 +29,7 @@ _WORK_TO_SHARE_A_LAUNCH = 5_000
 _WORK_PER_PIECE = 2_000_000  # helping with less would cost more in cache misses than it saves
 _MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
 _MAX_QUEUED_LAUNCHES = 1024
+_CACHED_BYTES = 16 * 2**20
 
 
 def usable_cores() -> int:
@@ -67,7 +68,9 @@ class Cpu(HostMemory):
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
     ) -> Program:
         kernel = lower(trace_kernel(stencil, fields, parameters))
-        return functools.partial(self._bind, kernel, _load(kernel_ir(kernel, self.lanes)))
+        footprint = sum(fields[name].array.nbytes for name in stencil.field_names)
+        ir = kernel_ir(kernel, self.lanes, footprint > _CACHED_BYTES)
+        return functools.partial(self._bind, kernel, _load(ir))
 
     def _bind(
         self,
@@ -78,13 +81,14 @@ class Cpu(HostMemory):
         neighbours: Neighbours,
     ) -> Launch:
         table, data = stencil.table(fields), [node.attr.values for node in kernel.body.data]
-        owned = (function, table, neighbours, data)
+        blocks, columns = neighbours.entries.shape
+        # The last block, too, looks one line ahead.
+        entries, irregular = np.pad(neighbours.entries, [(0, 1), (0, 0)]), neighbours.irregular
+        owned = (function, table, entries, irregular, data)
 
         words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
         words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
         pack = struct.Struct(words).pack
-        entries, irregular = neighbours
-        blocks, columns = entries.shape
         geometry = (entries.ctypes.data, columns, irregular.ctypes.data)
         data_addresses = [array.ctypes.data for array in data]
         takes_arrays = Kind.DATA in kernel.parameters

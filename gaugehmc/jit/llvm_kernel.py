@@ -71,9 +71,9 @@ def _load_index(out: Emitter, table: str, index: Any) -> str:
 
 
 class _KernelEmitter(Emitter):
-    def __init__(self, module: Module, kernel: Kernel) -> None:
+    def __init__(self, module: Module, kernel: Kernel, exceeds_caches: bool) -> None:
         super().__init__(module)
-        self.kernel = kernel
+        self.kernel, self.exceeds_caches = kernel, exceeds_caches
         position = itertools.count()
 
         def argument(kind: Kind) -> str:
@@ -88,29 +88,39 @@ class _KernelEmitter(Emitter):
     def _word(self, table: str, index: int, kind: Kind = Kind.INT) -> str:
         return self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
 
-    def _prefetch_next_block(self, address: str, operand: Operand, writing: bool) -> None:
-        """The next block usually wants the same operand one block on.
+    def _prefetch_next_block(self, entries: str, row: str, place: int, operand: Operand) -> None:
+        """Ask for the operand that the table's next line will want.
 
         A line that will be written is asked for as such, since another core may hold a copy.
         """
         if operand.size in _PREFETCHED_SIZES:
-            ahead = self.element(address, self.fields[operand.field][1])
+            writing = place >= len(self.kernel.reads)
+            ahead = self._in_block(self.element(entries, self.columns, "i32"), row, place, operand)[
+                0
+            ]
             intent, into_l1, as_data = ("i32", str(int(writing))), ("i32", "3"), ("i32", "1")
             for offset in range(0, operand.size * self.alignment, _CACHE_LINE):
                 line = ("ptr", self.element(ahead, offset, "i8"))
                 call = self.call("void", "llvm.prefetch.p0", line, intent, into_l1, as_data)
                 self.lines.append(call)
 
-    def _locate(self, block: str, entries: str, row: str, place: int, operand: Operand) -> str:
-        """The address of an operand's first vector."""
+    def _in_block(self, entries: str, row: str, place: int, operand: Operand) -> tuple[str, ...]:
+        """An operand's address if its lanes are in place, that in block 0, and the table's entry."""
         address, stride = self.fields[operand.field]
         field = self.element(address, self._word(row, 2 * place))
+        entry = _load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)
+        block = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
+        return self.element(field, self.emit(f"mul i64 {block}, {stride}")), field, entry
+
+    def _locate(self, entries: str, row: str, place: int, operand: Operand) -> str:
+        """The address of an operand's first vector."""
+        in_place, field, entry = self._in_block(entries, row, place, operand)
+        # Within the caches, the hardware follows a site's own operands as fast.
+        if operand.shifted or self.exceeds_caches or place >= len(self.kernel.reads):
+            self._prefetch_next_block(entries, row, place, operand)
         if not operand.shifted:
-            return self.element(field, self.emit(f"mul i64 {block}, {stride}"))
-        entry = _load_index(self, entries, self._word(row, 2 * place + 1))
-        neighbour = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
-        in_place = self.element(field, self.emit(f"mul i64 {neighbour}, {stride}"))
-        self._prefetch_next_block(in_place, operand, writing=False)
+            return in_place
+        stride = self.fields[operand.field][1]
         pattern = self.emit(f"and i64 {entry}, {self.lanes - 1 - 2**63}")
         before, reorder, after = self.block, self.label(), self.label()
         is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
@@ -125,12 +135,12 @@ class _KernelEmitter(Emitter):
         self.enter(after)
         return self.emit(f"phi ptr [{in_place}, %{before}], [{buffer}, %{reorder}]")
 
-    def _one_row(self, block: str, entries: str, index: str) -> None:
+    def _one_row(self, entries: str, index: str) -> None:
         kernel = self.kernel
         row = self.element(self.rows, index, f"[{kernel.row_words} x i64]")
         args: list[Any] = []
         for place, operand in enumerate(kernel.reads):
-            address = self._locate(block, entries, row, place, operand)
+            address = self._locate(entries, row, place, operand)
             args += [Stored(address, i, operand.kind) for i in range(operand.size)]
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
@@ -139,8 +149,7 @@ class _KernelEmitter(Emitter):
         results = iter([Value(self.use(x)) for x in self.run(kernel.body, args + self.parameters)])
         for place, operand in enumerate(kernel.writes, len(kernel.reads)):
             values = list(itertools.islice(results, operand.size))
-            address = self._locate(block, entries, row, place, operand)
-            self._prefetch_next_block(address, operand, writing=True)
+            address = self._locate(entries, row, place, operand)
             self.store_all(address, values, [operand.kind] * operand.size)
 
     def define(self) -> None:
@@ -148,17 +157,15 @@ class _KernelEmitter(Emitter):
             entries = self.element(
                 self.entries, self.emit(f"mul i64 {line}, {self.columns}"), "i32"
             )
-            first_slot = _load_index(self, entries, 0)
-            block = self.emit(f"lshr i64 {first_slot}, {self.lanes.bit_length() - 1}")
-            self.counted_loop(0, self.row_count, lambda i, _: self._one_row(block, entries, i))
+            self.counted_loop(0, self.row_count, lambda i, _: self._one_row(entries, i))
 
         self.counted_loop("%begin", "%end", one_block)
         self.finish(f"void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end)")
 
 
-def kernel_ir(kernel: Kernel, lanes: int) -> str:
+def kernel_ir(kernel: Kernel, lanes: int, exceeds_caches: bool = False) -> str:
     module = Module(lanes)
     if any(operand.shifted for operand in kernel.reads):
         _define_reorder(module)
-    _KernelEmitter(module, kernel).define()
+    _KernelEmitter(module, kernel, exceeds_caches).define()
     return module.text()

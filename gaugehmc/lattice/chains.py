@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -23,7 +24,6 @@ from manifolds.tracing import Array
 
 STARTS = ("cold", "hot")
 _TRAJECTORIES_OF_LUCK = 64
-_FORCE_STATISTICS = Period(every=20, first=1)
 
 
 class Theory(Protocol):
@@ -118,9 +118,14 @@ class LatticeChains:
         return {name: x[None] for name, x in results.items()}
 
     def meters(self) -> list[Meter]:
-        shapes = dict.fromkeys(["terms/force", "terms/seconds"], (len(self.system.terms),))
+        def meter(name: str, every: int, read: Callable[[Field], Array]) -> Meter:
+            shapes = {name: (len(self.system.terms),)}
+            return Meter(Period(every), shapes, lambda: {name: read(self.state.q)})
+
+        # Seldom enough to cost under 1% of the time.
         return [
-            Meter(_FORCE_STATISTICS, shapes, lambda: self.system.force_statistics(self.state.q))
+            meter("terms/force", 20, self.system.force_sizes),
+            meter("terms/seconds", 200, self.system.force_seconds),
         ]
 
     def points(self) -> Array:

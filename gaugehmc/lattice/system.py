@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from gaugehmc.sampler.hmc import State, System
 from gaugehmc.sampler.randomness import Purpose, Stream
 from manifolds.protocol import Drift
 from manifolds.tracing import Array, Data, choose
+
+_BURST_SECONDS = 0.005
+_LONGEST_BURST = 20
 
 
 @dataclass(frozen=True)
@@ -136,16 +140,27 @@ class LatticeSystem(System):
         self._proposal = old.q
         return new
 
-    def force_statistics(self, q: Field) -> dict[str, Array]:
-        """For each chain and term, the RMS force on an element and the time that it took."""
-        sizes, seconds, device = [], [], self.grid.device
+    def force_sizes(self, q: Field) -> Array:
+        """The RMS force on an element, for each chain and term."""
+        idle, sizes = ([], self.kinetic_energy(q, self.force(q, []))), []
         for i in range(len(self.terms)):
-            idle = self.kinetic_energy(q, self.force(q, []))
-            device.wait()
+            sizes.append(
+                2 * self.energy_change(idle, ([], self.kinetic_energy(q, self.force(q, [i]))))
+            )
+        return np.sqrt(np.transpose(sizes) / (self.grid.layout.volume * len(self.content.points)))
+
+    def force_seconds(self, q: Field) -> Array:
+        """The time of each term's force, from a burst long enough to outweigh starting threads."""
+
+        def timed(term: int, repeats: int) -> float:
+            self.grid.device.wait()
             began = time.perf_counter()
-            force = self.kick(q, Momenta(self._momenta), [i], 1.0)
-            device.wait()
-            seconds.append(time.perf_counter() - began)
-            sizes.append(2 * self.energy_change(([], idle), ([], self.kinetic_energy(q, force))))
-        rms = np.sqrt(np.transpose(sizes) / (self.grid.layout.volume * len(self.content.points)))
-        return {"terms/force": rms, "terms/seconds": np.broadcast_to(seconds, rms.shape)}
+            self.kick(q, Momenta(self._momenta), [term] * repeats, 0.0)
+            self.grid.device.wait()
+            return (time.perf_counter() - began) / repeats
+
+        terms = range(len(self.terms))
+        seconds = [
+            timed(i, min(math.ceil(_BURST_SECONDS / timed(i, 1)), _LONGEST_BURST)) for i in terms
+        ]
+        return np.tile(seconds, (self.grid.layout.chains, 1))

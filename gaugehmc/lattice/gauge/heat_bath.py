@@ -40,6 +40,14 @@ class HeatBath:
         return {"kind": "heat bath", **vars(self)}
 
 
+class _Kind(NamedTuple):
+    """What a formula must know of a staple."""
+
+    forwards: tuple[bool, ...]
+    tables: int
+    is_real: bool
+
+
 class _Staple(NamedTuple):
     """The rest of a loop through U_axis(x), from that link's end back to x."""
 
@@ -48,6 +56,11 @@ class _Staple(NamedTuple):
     factor: complex
     tables: list[At]
     """The loop's weight, then the real and imaginary parts of its phase, where it has those."""
+
+    @property
+    def kind(self) -> _Kind:
+        forwards = tuple(link.is_forward for link in self.links)
+        return _Kind(forwards, len(self.tables), not self.factor.imag)
 
 
 def _refusal(cause: str) -> InputError:
@@ -81,21 +94,28 @@ def _staples(loops: LoopSum, lattice: GaugeLattice, table: Table) -> Iterator[_S
                 yield _Staple(link.axis, rest, -coefficient * factor, tables)
 
 
-def _staple_formula(
-    group: MatrixGroup, forwards: tuple[bool, ...], tables: int, is_real: bool
-) -> Callable[..., Array]:
-    def add_staple(so_far: Array, *args: Array) -> Array:
-        links, values = args[: len(forwards)], list(args[len(forwards) : -3])
-        is_first, re, im = args[-3:]
-        factor = (re if is_real else re + 1j * im) * (values.pop(0) if tables % 2 else 1)
-        factor = factor * (values[0] + 1j * values[1] if values else 1)
-        steps = (
-            u if is_forward else dagger(u) for u, is_forward in zip(links, forwards, strict=True)
-        )
-        product = group.product(*steps) if links else np.eye(group.n)
-        return np.where(is_first == 1, 0.0, so_far) + per_matrix(factor * np.ones(())) * product
+def _staple_formula(group: MatrixGroup, kinds: tuple[_Kind, ...]) -> Callable[..., Array]:
+    reads = sum(len(kind.forwards) + kind.tables for kind in kinds)
 
-    return add_staple
+    def add_staples(so_far: Array, *args: Array) -> Array:
+        values, constants = iter(args), iter(args[reads:])
+        total = np.where(next(constants) == 1, 0.0, so_far)
+        for forwards, tables, is_real in kinds:
+            links = [
+                next(values) if is_forward else dagger(next(values)) for is_forward in forwards
+            ]
+            re, im = next(constants), next(constants)
+            factor = (re if is_real else re + 1j * im) * (
+                next(values) if tables % 2 else np.ones(())
+            )
+            if tables > 1:
+                factor = factor * (next(values) + 1j * next(values))
+            total = total + per_matrix(factor) * (
+                group.product(*links) if links else np.eye(group.n)
+            )
+        return total
+
+    return add_staples
 
 
 class HeatBathSweeps:
@@ -149,20 +169,16 @@ def _colours(staples: list[_Staple], lattice: GaugeLattice) -> Array:
 
 
 def _staple_stencils(staples: list[_Staple], formulas: Callable[..., Any]) -> list[Stencil]:
-    kinds = grouped(
-        ((tuple(link.is_forward for link in x.links), len(x.tables), not x.factor.imag), x)
-        for x in staples
-    )
+    """Each stencil is a pass over memory, so kinds that are equally many share one."""
+    by_kind = sorted(grouped((x.kind, x) for x in staples).items())
     stencils: list[Stencil] = []
-    for kind, own in kinds.items():
+    for columns in grouped((len(own), own) for _, own in by_kind).values():
         rows: list[Row] = []
-        for x in own:
-            reads = [
-                At("staple"),
-                *(At("q", link.axis, link.offset) for link in x.links),
-                *x.tables,
-            ]
-            constants = [int(not (stencils or rows)), x.factor.real, x.factor.imag]
+        for own in zip(*columns, strict=True):
+            reads, constants = [At("staple")], [int(not (stencils or rows))]
+            for x in own:
+                reads += [*(At("q", link.axis, link.offset) for link in x.links), *x.tables]
+                constants += [x.factor.real, x.factor.imag]
             rows.append(Row(reads, [At("staple")], constants))
-        stencils.append(Stencil(formulas(*kind), rows))
+        stencils.append(Stencil(formulas(tuple(column[0].kind for column in columns)), rows))
     return stencils

@@ -10,7 +10,9 @@ nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader ||
 "$python" -m pytest -m gpu -q -rs --ignore tests/test_estimates.py || status=1
 for options in "--shape 32x32x32x32 --floors" "--shape 16x16x16x16" "--shape 8x8x8x8" \
     "--shape 8x8x8x8 --chains 64" "--shape 15x17x19x21" "--shape 24x24x24x24 --group SU2" \
-    "--shape 16x16x16x16 --group SU4" "--shape 64x64 --group U1 --chains 256"; do
+    "--shape 16x16x16x16 --group SU4" "--shape 64x64 --group U1 --chains 256" \
+    "--shape 32x32x32x32 --action iwasaki" "--shape 24x24x24x24 --action stout" \
+    "--shape 32x32x32x32 --flow wilson" "--shape 32x32x32x32 --heat-bath"; do
     # shellcheck disable=SC2086
     "$python" benchmarks/trajectory.py --device cuda --seconds 2 $options || status=1
 done

@@ -85,13 +85,9 @@ def test_su3_improved_actions_flows_and_heat_baths_compile_for_sm_90(nvrtc, sour
     gh.sample(theory, draws=1, warmup=0, method=gh.HeatBath(1), measure=measure, device="cuda")
     reports = [(name, nvrtc(source)) for source, name in sources.items()]
     assert {"sweep_heat", "sweep_zeuthenkick", "sweep_pullback"} <= {name for name, _ in reports}
-    print(
-        [
-            (n, re.findall(r"(\d+) bytes spill stores", r), re.findall(r"(\d+) registers", r))
-            for n, r in reports
-        ]
-    )
-    assert 0
+    # That which carries a force back through stout smearing is the one to run out of registers.
+    spilling = [name for name, report in reports if re.search(r"\b[1-9]\d* bytes spill", report)]
+    assert spilling in ([], ["sweep_loopforces"])
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ import numpy as np
 
 import gaugehmc as gh
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
-from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.lattice.gauge.actions import ACTIONS
 from gaugehmc.lattice.gauge.flow import FLOW_ACTIONS, FlowIntegrator
+from gaugehmc.lattice.gauge.groups import parse_group
 from manifolds.tracing import repeat
 
 METHOD = gh.HMC(integrator="leapfrog", steps=20, length=1.0)

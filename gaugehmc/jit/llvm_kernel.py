@@ -105,7 +105,7 @@ class _KernelEmitter(Emitter):
                 self.lines.append(call)
 
     def _in_block(self, entries: str, row: str, place: int, operand: Operand) -> tuple[str, ...]:
-        """An operand's address if its lanes are in place, that in block 0, and the table's entry."""
+        """An operand's address if its lanes are in place, that in block 0, and its entry."""
         address, stride = self.fields[operand.field]
         field = self.element(address, self._word(row, 2 * place))
         entry = _load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)

@@ -142,7 +142,8 @@ class LatticeSystem(System):
 
     def force_sizes(self, q: Field) -> Array:
         """The RMS force on an element, for each chain and term."""
-        idle, sizes = ([], self.kinetic_energy(q, self.force(q, []))), []
+        idle: Any = ([], self.kinetic_energy(q, self.force(q, [])))
+        sizes = []
         for i in range(len(self.terms)):
             sizes.append(
                 2 * self.energy_change(idle, ([], self.kinetic_energy(q, self.force(q, [i]))))

@@ -2,8 +2,8 @@
 
 from manifolds.tracing.functions import Function, faithful, grad, real_number, value_and_grad
 from manifolds.tracing.graph import Array, TraceError, is_tracing
-from manifolds.tracing.loops import choose, repeat, sum_over, tabulate, while_loop
-from manifolds.tracing.memory import Data, Scratch
+from manifolds.tracing.loops import choose, repeat, repeat_while_any, sum_over, tabulate, while_loop
+from manifolds.tracing.memory import Data, Scratch, blank_rows
 from manifolds.tracing.tracer import Tracer
 from manifolds.tracing.trees import Spec
 
@@ -15,12 +15,14 @@ __all__ = [
     "Spec",
     "TraceError",
     "Tracer",
+    "blank_rows",
     "choose",
     "faithful",
     "grad",
     "is_tracing",
     "real_number",
     "repeat",
+    "repeat_while_any",
     "sum_over",
     "tabulate",
     "value_and_grad",

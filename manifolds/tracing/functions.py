@@ -111,7 +111,7 @@ class Function:
 
     def __call__(self, *args: Array) -> Any:
         if not graph.is_tracing():
-            return self._evaluate([np.asarray(arg) for arg in args])
+            return self._evaluate([x if hasattr(x, "astype") else np.asarray(x) for x in args])
         join = self.subroutine.inline if self.inline else self.subroutine.call
         return trees.unflatten(self.result_specs, join(trees.flatten(self.specs, args)))
 
@@ -130,7 +130,7 @@ class Function:
 
         def assemble(spec: Spec) -> Array:
             flat = evaluator.stack([next(values) for _ in range(spec.size)])
-            return np.ascontiguousarray(flat).view(spec.dtype).reshape(batch + spec.shape)
+            return flat.view(spec.dtype).reshape(batch + spec.shape)
 
         return trees.map_tree(assemble, self.result_specs)
 

@@ -40,13 +40,34 @@ def repeat(count: Array, body: Callable[[Array, State], State], state: State) ->
         for i in range(count):
             state = body(i, state)
         return state
+    return _traced_repeat(count, body, state, ends_early=False)
+
+
+def _traced_repeat(
+    count: Array, body: Callable[[Array, State], State], state: State, ends_early: bool
+) -> State:
     specs = trees.map_tree(trees.spec_of, state)
 
     def turn(index: Node, carried: list[Node]) -> list[Node]:
         return trees.flatten(specs, body(Tracer(index), trees.unflatten(specs, carried)))
 
-    final = regions.loop(_single(count, np.int64), trees.flatten(specs, state), turn)
+    final = regions.loop(_single(count, np.int64), trees.flatten(specs, state), turn, ends_early)
     return trees.unflatten(specs, final)
+
+
+def repeat_while_any(count: Array, body: Callable[[Array, State], State], state: State) -> State:
+    """`repeat`, which ends early once the state's first member is false for every point.
+
+    Unlike in `while_loop`, points that are done go through the body too, and i is common to all.
+    """
+    tree: Any = state
+    if not graph.is_tracing():
+        for i in range(count):
+            if not np.any(tree[0]):
+                break
+            tree = body(i, tree)
+        return tree
+    return _traced_repeat(count, body, state, ends_early=True)
 
 
 def while_loop(

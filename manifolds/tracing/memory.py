@@ -11,6 +11,7 @@ import numpy as np
 
 from manifolds.tracing import graph, products, regions, scalars
 from manifolds.tracing.graph import Array, Kind, Node, TraceError
+from manifolds.tracing.loops import sum_over
 from manifolds.tracing.tracer import Tracer, elementwise
 from manifolds.tracing.trees import Spec
 
@@ -32,6 +33,8 @@ def _read_row(memory: Node, start: Node, spec: Spec) -> Tracer:
 class Data:
     """Real numbers that reach a kernel at run time. `data[i]` is a row, for a traced i too."""
 
+    __array_ufunc__ = None  # so that `x @ data` comes here
+
     def __init__(self, values: Any, node: Node | None = None) -> None:
         self.values = np.asarray(values, dtype=np.float64)
         self._node = node
@@ -48,6 +51,16 @@ class Data:
         row = Spec(self.values.shape[1:])
         node = self._node or products.data_node(self.values)
         return _read_row(node, _row_start(index, len(self), row.size), row)
+
+    def __rmatmul__(self, x: Array) -> Array:
+        """A real vector, or the rows of a matrix, times this matrix."""
+        if not graph.is_tracing():
+            return x @ self.values
+        if x.ndim > 1 or self.values.size <= products.MAX_UNROLLED:
+            return sum(x[..., k, None] * row for k, row in enumerate(self))
+        memory = regions.write(regions.allocate(len(x)), graph.constant(0), Spec(x.shape).nodes(x))
+        entries = Scratch(len(x), Spec(), memory)
+        return sum_over(len(x), lambda k: entries[k] * self[k])
 
 
 class Scratch:
@@ -89,6 +102,17 @@ class Scratch:
             value = elementwise(scalars.where, mask, value, self[index])
         start, nodes = _row_start(index, rows, row.size), row.nodes(value)
         return Scratch(rows, row, regions.write(self.release(), start, nodes))
+
+
+class _Rows(dict[int, Array]):
+    def set(self, index: int, value: Array) -> _Rows:
+        self[index] = value
+        return self
+
+
+def blank_rows(rows: int, row: Spec) -> Any:
+    """`Scratch` that is not cleared, for an index common to all points. It works on arrays too."""
+    return Scratch(rows, row, regions.allocate(rows * row.size)) if graph.is_tracing() else _Rows()
 
 
 @dataclass(frozen=True)

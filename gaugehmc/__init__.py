@@ -16,21 +16,26 @@ from gaugehmc.lattice.scalar import Phi4
 from gaugehmc.lattice.site_field import FieldTheory
 from gaugehmc.reporting import report
 from gaugehmc.run import Run
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.given_gradient import from_jax, from_torch
+from gaugehmc.sampler.masses import Fourier
+from gaugehmc.sampler.methods import HMC, NUTS
 from gaugehmc.sampler.schemes import Scheme, nested
 from gaugehmc.sampler.target import Target
 from gaugehmc.sampling import sample
 from gaugehmc.storage.configurations import read_gauge
 from gaugehmc.storage.directory import load
 from gaugehmc.storage.formats import write_gauge
+from gaugehmc.transition import Transition
 from manifolds.tracing import TraceError
 
 __all__ = [
     "DBW2",
     "HMC",
+    "NUTS",
     "Estimate",
     "FieldTheory",
     "Flow",
+    "Fourier",
     "GaugeField",
     "GaugeTheory",
     "HeatBath",
@@ -46,10 +51,13 @@ __all__ = [
     "Symanzik",
     "Target",
     "TraceError",
+    "Transition",
     "Wilson",
     "WilsonLoops",
     "action_and_force",
     "estimate",
+    "from_jax",
+    "from_torch",
     "load",
     "measure",
     "nested",

@@ -1,5 +1,6 @@
 """Spaces for Hamiltonian Monte Carlo: their measures, momenta and free motion. Needs only NumPy."""
 
+from manifolds.bounded import Interval, Positive, Real, Simplex
 from manifolds.embedded import Sphere, Stiefel
 from manifolds.euclidean import Euclidean
 from manifolds.groups import SO, U1, MatrixGroup, U
@@ -18,9 +19,13 @@ __all__ = [
     "Failure",
     "Frame",
     "Implicit",
+    "Interval",
     "Manifold",
     "MatrixGroup",
+    "Positive",
     "Product",
+    "Real",
+    "Simplex",
     "Sphere",
     "Stiefel",
     "U",

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from manifolds.protocol import Drift, DriftInfo
 from manifolds.space import Space, size_argument
 from manifolds.tracing import Array
+
+
+class Mass(NamedTuple):
+    """Numbers, diagonals or matrices, with rootᵀ root = matrix. They may be traced."""
+
+    matrix: Array
+    inverse: Array
+    root: Array
+
+    @staticmethod
+    def of(matrix: Array) -> Mass:
+        if not np.isfinite(matrix).all():
+            raise ValueError("the mass must be finite")
+        if matrix.ndim == 2:
+            return Mass(matrix, *_factorise(matrix))
+        if (matrix <= 0).any():
+            raise ValueError("the mass must be positive")
+        # An integer 1 keeps exact number types, such as Fraction, exact.
+        is_one = matrix.ndim == 0 and matrix == 1
+        return Mass(matrix, 1 if is_one else 1 / matrix, np.sqrt(matrix))
 
 
 class Euclidean(Space):
@@ -21,8 +42,7 @@ class Euclidean(Space):
     momentum_law = "Gaussian, with kinetic energy ½ pᵀM⁻¹p"
     dimension: int
     mass: Array
-    _root: Array
-    _inverse: Array
+    _operators: Mass
 
     def __init__(self, n: int, mass: Any = 1, drift: Any = None) -> None:
         self.dimension = size_argument("Euclidean(n)", "n", n, 1)
@@ -34,29 +54,28 @@ class Euclidean(Space):
                 f"the mass must be a number or have shape ({n},) or ({n}, {n}), "
                 f"not {self.mass.shape}"
             )
-        if not np.isfinite(self.mass).all():
-            raise ValueError("the mass must be finite")
-        if self.mass.ndim == 2:
-            self._root, self._inverse = _factorise(self.mass)
-        elif (self.mass <= 0).any():
-            raise ValueError("the mass must be positive")
-        else:
-            self._root = np.sqrt(self.mass)
-            # An integer 1 keeps exact number types, such as Fraction, exact.
-            self._inverse = 1 if (self.mass == 1).all() else 1 / self.mass
+        self._operators = Mass.of(self.mass)
+
+    def with_mass(self, mass: Mass) -> Euclidean:
+        other = copy.copy(self)
+        other.mass, other._operators = mass.matrix, mass
+        return other
 
     def __repr__(self) -> str:
         is_unit = self.mass.ndim == 0 and self.mass == 1
         return self._describe(self.dimension, *([] if is_unit else [describe_mass(self.mass)]))
 
     def _apply(self, operator: Array, x: Array) -> Array:
-        return x @ operator.T if self.mass.ndim == 2 else operator * x
+        return x @ operator if len(self.mass.shape) == 2 else operator * x
 
     def momentum(self, q: Array, normals: Array) -> Array:
-        return self._apply(self._root, normals)
+        return self._apply(self._operators.root, normals)
 
     def velocity(self, q: Array, p: Array) -> Array:
-        return self._apply(self._inverse, p)
+        return self._apply(self._operators.inverse, p)
+
+    def heading(self, q: Array, p: Array) -> Array:
+        return p
 
     def momentum_of(self, velocity: Array) -> Array:
         return self._apply(self.mass, velocity)
@@ -96,7 +115,7 @@ def describe_mass(mass: Any) -> str:
 
 
 def _factorise(mass: Array) -> tuple[Array, Array]:
-    """L and M⁻¹, where M = LLᵀ."""
+    """M⁻¹ and Lᵀ, where M = LLᵀ."""
     scale = np.sqrt(np.abs(np.outer(np.diag(mass), np.diag(mass))))
     if (np.abs(mass - mass.T) > 1e-8 * scale).any():
         raise ValueError("the mass matrix must be symmetric")
@@ -105,4 +124,4 @@ def _factorise(mass: Array) -> tuple[Array, Array]:
     except np.linalg.LinAlgError:
         raise ValueError("the mass matrix must be positive definite") from None
     inverse_root = np.linalg.inv(root)
-    return root, inverse_root.T @ inverse_root
+    return inverse_root.T @ inverse_root, root.T

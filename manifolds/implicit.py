@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manifolds import matrices
-from manifolds.euclidean import Euclidean
+from manifolds.euclidean import Euclidean, Mass
 from manifolds.protocol import Drift, DriftInfo, Failure, Manifold
 from manifolds.space import Space
 from manifolds.tracing import (
@@ -56,6 +56,14 @@ def _gram(a: Array, b: Array) -> Array:
 def _combination(rows: Array, gram: Array, values: Array) -> Array:
     """Σᵢ λᵢ rowsᵢ, where gram·λ = values."""
     return np.sum(matrices.eliminate(gram, values[..., None])[0] * rows, axis=-2)
+
+
+def _flattened(value: Any) -> Array:
+    convert: Any = Tracer if is_tracing() else np.asarray
+    arrays = [convert(x).flatten() for x in (value if isinstance(value, list | tuple) else [value])]
+    if any(array.dtype.kind not in "if" for array in arrays):
+        raise ValueError("a constraint must give real numbers that are zero on the surface")
+    return np.concatenate([convert(np.zeros(0)), *arrays])
 
 
 class _Solution(NamedTuple):
@@ -106,14 +114,34 @@ class Implicit(Space):
                 f"coordinates, not {start.size - self.dimension}"
             )
         self.start = self._onto_surface(start.ravel().astype(float)).reshape(self.shape)
-        # With a scalar mass, the two determinants of the surface measure cancel.
-        cancels = measure == "surface" and self._ambient.mass.ndim == 0
-        spec = Spec(self._ambient.shape)
-        self._measure_energy = Function(lambda x: 0.0 if cancels else self._log_volume(x), spec)
-        self._measure_gradient = Function(grad(self._measure_energy), spec)
+        self._trace_measure()
+        probe = start + 1e-2 * np.cos(np.arange(start.size)).reshape(self.shape)
+        self._reading: Callable[[], Array] = lambda: _flattened(constraint(probe.copy()))
+        self._first_reading = self._reading()
         if tolerance > TOLERANCE:
             self.flow_info = self.flow_info._replace(exact=None)
         self._choose_drift(drift)
+
+    def _trace_measure(self) -> None:
+        # With a scalar mass, the two determinants of the surface measure cancel.
+        cancels = self.measure == "surface" and self.mass.shape == ()
+        energy: Any = (lambda x: 0.0) if cancels else self._log_volume
+        self._measure_energy, self._measure_gradient = energy, grad(energy)
+        # A traced mass belongs to the trace that is under way.
+        if not is_tracing():
+            self._measure_energy = Function(energy, Spec(self._ambient.shape))
+            self._measure_gradient = Function(grad(self._measure_energy), Spec(self._ambient.shape))
+
+    def with_mass(self, mass: Mass) -> Implicit:
+        other = copy.copy(self)
+        other._ambient, other.mass = self._ambient.with_mass(mass), mass.matrix
+        other._trace_measure()
+        return other
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the constraint now gives other values than when it was traced."""
+        return not np.array_equal(self._reading(), self._first_reading, equal_nan=True)
 
     def __repr__(self) -> str:
         return self._describe(
@@ -124,12 +152,7 @@ class Implicit(Space):
         """x ↦ (c, J), for a flat point x."""
 
         def flat_constraint(x: Array) -> Array:
-            value = constraint(x.reshape(self.shape))
-            parts = value if isinstance(value, list | tuple) else [value]
-            arrays = [(Tracer if is_tracing() else np.asarray)(part).flatten() for part in parts]
-            if any(array.dtype.kind not in "if" for array in arrays):
-                raise ValueError("a constraint must give real numbers that are zero on the surface")
-            return np.concatenate([x[:0], *arrays])
+            return _flattened(constraint(x.reshape(self.shape)))
 
         spec = Spec(self._ambient.shape)
         values = faithful(flat_constraint, start + 1e-2 * np.cos(np.arange(start.size))).inlined()
@@ -261,6 +284,9 @@ class Implicit(Space):
 
     def velocity(self, q: Array, p: Array) -> Array:
         return self._shaped(self._ambient.velocity(q, self._flat(p)))
+
+    def heading(self, q: Array, p: Array) -> Array:
+        return p
 
     def force(self, q: Array, gradient: Array) -> Array:
         return self.tangent(q, -gradient)

@@ -23,6 +23,11 @@ def _parts_type(names: Sequence[str]) -> Any:
     return Parts
 
 
+def _side_by_side(pieces: Sequence[Array]) -> Array:
+    batch = np.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
+    return np.concatenate([np.broadcast_to(x, batch + x.shape[-1:]) for x in pieces], axis=-1)
+
+
 class Product(Manifold):
     """`Product(axis=Sphere(3), scale=Euclidean(1))`. Parts without names are part0, part1, …"""
 
@@ -36,6 +41,10 @@ class Product(Manifold):
         self._parts_type = _parts_type(list(self.parts))
         self._specs = [Spec(part.shape, part.dtype) for part in parts]
         self.shape = (sum(spec.size for spec in self._specs),)
+        ends = np.cumsum([0, *(spec.size for spec in self._specs)]).tolist()
+        self.places: list[Any] = list(map(slice, ends, ends[1:]))
+        """Where each part lies among the real numbers of a point."""
+        self.has_chart = any(part.has_chart for part in parts)
         self.dimension = sum(part.dimension for part in parts)
         self.diameter = max(part.diameter for part in parts)
         self.is_connected = all(part.is_connected for part in parts)
@@ -50,15 +59,17 @@ class Product(Manifold):
         return f"Product({', '.join(f'{name}={part}' for name, part in self.parts.items())})"
 
     def _split(self, x: Array) -> list[Array]:
-        pieces = np.split(
-            x, np.cumsum([spec.size for spec in self._specs[:-1]], dtype=int), axis=-1
-        )
-        return [spec.from_reals(piece) for spec, piece in zip(self._specs, pieces, strict=True)]
+        return [
+            spec.from_reals(x[..., own]) for spec, own in zip(self._specs, self.places, strict=True)
+        ]
 
     def _join(self, values: Sequence[Array]) -> Array:
-        pieces = [spec.to_reals(value) for spec, value in zip(self._specs, values, strict=True)]
-        batch = np.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
-        return np.concatenate([np.broadcast_to(x, batch + x.shape[-1:]) for x in pieces], axis=-1)
+        joined = _side_by_side(
+            [spec.to_reals(x) for spec, x in zip(self._specs, values, strict=True)]
+        )
+        if isinstance(self.places[0], slice):
+            return joined
+        return joined[..., np.argsort(np.concatenate(self.places))]
 
     def _each(self, method: str, *arrays: Array, extra: Sequence[Any] = ()) -> list[Any]:
         """A method of every part, on its share of the arrays."""
@@ -68,8 +79,8 @@ class Product(Manifold):
     def to_user(self, q: Array) -> Any:
         return self._parts_type(*self._each("to_user", q))
 
-    def from_user(self, value: Any) -> Array:
-        """From a dict, a tuple or a NumPy record of the parts."""
+    def _in_order(self, value: Any) -> Sequence[Any]:
+        """The parts of a dict, a tuple or a NumPy record."""
         names = getattr(getattr(value, "dtype", None), "names", None)
         if names or isinstance(value, Mapping):
             if set(names or value) != set(self.parts):
@@ -79,9 +90,30 @@ class Product(Manifold):
             value = [value[name] for name in self.parts]
         if not isinstance(value, list | tuple) or len(value) != len(self.parts):
             raise ValueError(f"expected a dict or a tuple of the parts {list(self.parts)}")
+        return value
+
+    def values(self, q: Array) -> Array:
+        if not self.has_chart:
+            return q
+        shown = self._each("values", q)
+        specs = (Spec(x.shape[q.ndim - 1 :], x.dtype) for x in shown)
+        return _side_by_side([spec.to_reals(x) for spec, x in zip(specs, shown, strict=True)])
+
+    def log_measure(self, q: Array) -> Array:
+        return sum(self._each("log_measure", q))
+
+    def pull_back(self, q: Array, gradient: Any) -> Array:
+        triples = zip(self.parts.values(), self._split(q), self._in_order(gradient), strict=True)
+        return self._checked([part.pull_back(point, own) for part, point, own in triples])
+
+    def from_user(self, value: Any) -> Array:
+        pairs = zip(self.parts.values(), self._in_order(value), strict=True)
+        return self._checked([part.from_user(given) for part, given in pairs])
+
+    def _checked(self, value: Sequence[Any]) -> Array:
         arrays = []
         for (name, part), given in zip(self.parts.items(), value, strict=True):
-            array = np.asarray(part.from_user(given))
+            array = given if hasattr(given, "astype") else np.asarray(given)
             is_right_type = np.can_cast(array.dtype, part.dtype, "same_kind")
             if array.shape[-len(part.shape) :] != part.shape or not is_right_type:
                 raise ValueError(
@@ -101,7 +133,7 @@ class Product(Manifold):
 
     def momentum(self, q: Array, normals: Array) -> Array:
         counts = [part.normals_per_momentum for part in self.parts.values()]
-        shares = np.split(normals, np.cumsum(counts[:-1], dtype=int), axis=-1)
+        shares = np.split(normals, np.cumsum(counts[:-1], dtype=int).tolist(), axis=-1)
         triples = zip(self.parts.values(), self._split(q), shares, strict=True)
         return self._join([part.momentum(point, share) for part, point, share in triples])
 
@@ -123,6 +155,9 @@ class Product(Manifold):
 
     def velocity(self, q: Array, p: Array) -> Array:
         return self._join(self._each("velocity", q, p))
+
+    def heading(self, q: Array, p: Array) -> Array:
+        return self._join(self._each("heading", q, p))
 
     def draw(self, ambient: Array) -> Array:
         return self._join(self._each("draw", ambient))

@@ -87,6 +87,8 @@ class Manifold(Protocol):
     drift_info: DriftInfo = DriftInfo()
     momentum_law: str = "Gaussian, with density ∝ exp(-kinetic_energy)"
     mass: Any = 1
+    has_chart: bool = False
+    """Whether points are held in other coordinates than those in which users see them."""
 
     def momentum(self, q: Array, normals: Array) -> Array:
         """A momentum with density ∝ exp(-kinetic_energy), linear in standard normal variates."""
@@ -131,6 +133,10 @@ class Manifold(Protocol):
         h = 1e-5
         return (self.drift(q, p, h).q - self.drift(q, -p, h).q) / (2 * h)
 
+    def heading(self, q: Array, p: Array) -> Array:
+        """The velocity times the mass, along which NUTS measures whether two points part."""
+        return self.velocity(q, p)
+
     def frame(self, q: Array) -> Frame:
         """Local coordinates, in which a Jacobian can be measured. For NumPy arrays only."""
         axes, count = len(self.shape), self.normals_per_momentum
@@ -152,3 +158,15 @@ class Manifold(Protocol):
     def from_user(self, value: Any) -> Array:
         """The inverse of `to_user`."""
         return value
+
+    def values(self, q: Array) -> Array:
+        """A point as a run keeps it among its draws."""
+        return q
+
+    def log_measure(self, q: Array) -> Array:
+        """The log density of the reference measure, against the one that the drift keeps."""
+        return 0.0
+
+    def pull_back(self, q: Array, gradient: Any) -> Array:
+        """The gradient of f(to_user(q)) - log_measure(q), given that of f."""
+        return gradient

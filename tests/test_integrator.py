@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import gaugehmc as gh
 from gaugehmc.sampler.integrator import integrate
-from gaugehmc.sampler.points import PointSystem, Term
+from gaugehmc.sampler.point_system import PointSystem, Term
 from gaugehmc.sampler.schemes import as_scheme, schedule
 from manifolds import SU, U1, Euclidean
 
-OSCILLATOR = PointSystem(Euclidean(1), [Term(lambda q: q[0] ** 2 / 2, lambda q: q)])
+OSCILLATOR = PointSystem(Euclidean(1), [Term(lambda q: q[0] ** 2 / 2, lambda q: q, None)])
 LEAPFROG = schedule(as_scheme("leapfrog"), 1)
 
 # Yoshida's triple jump, a fourth-order scheme that the package does not have.
@@ -133,7 +133,7 @@ def test_order_and_reversibility_on_a_gauge_field(integrator, order, rng):
 )
 def test_a_force_is_evaluated_once_at_each_point(integrator, slow, fast):
     calls = []
-    terms = [Term(None, lambda q, i=i: calls.append(i) or q) for i in range(2)]
+    terms = [Term(None, lambda q, i=i: calls.append(i) or q, None) for i in range(2)]
     scheme = as_scheme(integrator)
     moves = schedule(scheme, 2)
     integrate(PointSystem(Euclidean(1), terms), moves, np.ones(1), np.ones(1), 0.1, 4)

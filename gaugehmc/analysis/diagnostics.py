@@ -24,21 +24,24 @@ _LEAST_CHARGES = 10
 
 
 def of_transitions(stats: Mapping[str, Array]) -> Iterator[str]:
-    accepted, divergent, failure = stats["accepted"], stats["divergent"], stats["failure"]
+    accepted, failure = stats["accepted"], stats["failure"]
     if (lowest := accepted.mean(axis=1).min()) < _LOW_ACCEPTANCE:
         yield (
             f"a chain accepted only {lowest:.0%} of its proposals: "
             "take more steps or a longer warm-up, or leave both to be tuned"
         )
-    if divergent.any():
-        yield (
-            f"{divergent.sum()} of {divergent.size} trajectories diverged and were rejected "
-            f"({stats['non_finite'].sum()} met a value that was not finite)"
-        )
     if (unsolved := np.mean((failure > 0) & (failure < Failure.OTHER))) > _MANY_FAILURES:
         yield (
             f"the solver failed in {unsolved:.0%} of the trajectories, so the chains may never "
             "pass where the surface curves most: take more steps, or leave them to be tuned"
+        )
+
+
+def of_divergences(stats: Mapping[str, Array]) -> Iterator[str]:
+    if (divergent := stats["divergent"]).any():
+        yield (
+            f"{divergent.sum()} of {divergent.size} trajectories diverged and were rejected "
+            f"({stats['non_finite'].sum()} met a value that was not finite)"
         )
 
 

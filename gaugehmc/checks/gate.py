@@ -14,7 +14,7 @@ from gaugehmc.checks.subject import Sampler, Subject
 from gaugehmc.checks.volume import check_volume
 from gaugehmc.errors import InputError
 from gaugehmc.jit import Device
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Bench, Model
 from gaugehmc.sampler.own_map import OwnMap
 from manifolds.tracing import Array
@@ -25,7 +25,7 @@ _ADVICE = "gh.verify shows more, and HMC(allow_bias=True) samples all the same"
 class Gate:
     """Keeps `sample` from a method that would bias the chain."""
 
-    def __init__(self, model: Model, method: HMC, device: Device, seed: int) -> None:
+    def __init__(self, model: Model, method: Method, device: Device, seed: int) -> None:
         info = model.manifold.drift_info
         if info.exact is False and not method.allow_bias:
             raise InputError(
@@ -34,11 +34,13 @@ class Gate:
             )
         is_unknown = info.exact is None or isinstance(method.integrator, OwnMap)
         self.must_measure = is_unknown and not method.allow_bias
-        self._sampler = Sampler(model, method, device, np.random.default_rng(seed), effort=0.25)
+        self._sampler = Sampler(model, HMC(), device, np.random.default_rng(seed), effort=0.25)
         self._bench: Bench | None = None
 
-    def _subject(self, method: HMC, states: Array) -> Subject:
-        subject = Subject(dataclasses.replace(self._sampler, method=method), states, self._bench)
+    def _subject(self, method: Method, states: Array) -> Subject:
+        subject = Subject(
+            self._sampler.fixed_at(method), states, None if method.masses else self._bench
+        )
         self._bench = subject.bench
         return subject
 
@@ -56,9 +58,12 @@ class Gate:
                     f"the trajectory could not be shown to be {fact} ({found}): {_ADVICE}"
                 )
 
+        if not self.must_measure:
+            return
         subject = self._subject(method, states)
         returns = RoundTrips(subject).reversibility()
         if returns.status == INCONCLUSIVE:
+            method = dataclasses.replace(subject.sampler.method, mass=method.mass)
             one_step = dataclasses.replace(method, steps=1, length=method.length / method.steps)
             returns = RoundTrips(self._subject(one_step, states)).reversibility()
         require("reversible", returns)

@@ -11,14 +11,13 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from gaugehmc.checks.report import FAIL, INCONCLUSIVE, PASS, Measure
 from gaugehmc.checks.subject import Sampler, Walk
 from gaugehmc.errors import InputError
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampler.model import Batch, Observables, point_spec
 from gaugehmc.sampler.schemes import Schedule, Stage
 from manifolds.tracing import Array
@@ -152,8 +151,8 @@ class _Comparison:
 
     def run(self, visited: Array) -> list[Measure]:
         sampler, draws = self.sampler, self.draws
-        method: Any = sampler.method
-        request = sampler.request(self.chains, observables=self.observables)
+        method = sampler.nuts or sampler.method
+        request = sampler.request(self.chains, None, self.observables, method)
         walk = Walk(sampler.model, request, self.separated_start(visited))
         walk.warm_up(method, min(draws // 2, 50))
         for batch in walk.batches(method, draws // 2):
@@ -178,14 +177,14 @@ class _Comparison:
         measures = [self.judge(_NAMES[0], one - other, spread)]
 
         settled = walk.chains.points()
-        finer = dataclasses.replace(method, steps=2 * method.steps)
-        halved = self.average(walk, walk.batches(finer, draws))
+        halved = self.average(walk, walk.batches(method.halved(), draws))
         measures.append(self.judge(_NAMES[1], halved.means - means, spread))
 
-        walk = Walk(
-            self.reference, sampler.request(self.chains, _RANDOM_WALK, self.observables), settled
+        random_walk = HMC(
+            integrator="leapfrog", steps=1, jitter=0.9, target_acceptance=0.3, mass="fixed"
         )
-        random_walk = HMC(integrator="leapfrog", steps=1, jitter=0.9, target_acceptance=0.3)
+        request = sampler.request(self.chains, _RANDOM_WALK, self.observables, random_walk)
+        walk = Walk(self.reference, request, settled)
         tuned = walk.warm_up(random_walk, 60, forgiving=False)
         stride = 10 if sampler.is_lattice else 4
         metropolis = self.average(walk, walk.batches(tuned, stride * max(draws, 250)), stride)

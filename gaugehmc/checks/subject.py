@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit import Device
-from gaugehmc.sampler.hmc import HMC, Moves, Setting
+from gaugehmc.sampler.adaptation import warmup_for
+from gaugehmc.sampler.hmc import Moves, Setting
+from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.model import (
     Batch,
     Bench,
@@ -24,7 +26,6 @@ from gaugehmc.sampler.model import (
 )
 from gaugehmc.sampler.own_map import OwnMoves
 from gaugehmc.sampler.traced_drift import PYTHON_CALL_NANOSECONDS
-from gaugehmc.sampler.warmup import Warmup
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array
 
@@ -33,6 +34,7 @@ HOPELESS = 50.0
 """A proposal with a ΔH beyond this is never accepted, so nothing about it can bias a chain."""
 
 _SPREADING_UPDATES = 3
+_NUTS_STEPS = 5
 _NUMBERS_AT_ONCE = 2**19
 _TRANSITION_NANOSECONDS = 200.0
 _HOST_NANOSECONDS_PER_NUMBER = 30.0
@@ -47,6 +49,16 @@ class Sampler:
     device: Device
     rng: np.random.Generator
     effort: float = 1.0
+    nuts: NUTS | None = None
+    """If this is the method under test, `method` is its map at a fixed number of steps."""
+
+    def fixed_at(self, tuned: Method, steps: int = _NUTS_STEPS) -> Sampler:
+        """With the tuned mass built into the manifold, where the checks can see it."""
+        method = replace(tuned, mass="fixed") if tuned.masses else tuned
+        hmc, nuts = (
+            (method.with_steps(steps), method) if isinstance(method, NUTS) else (method, None)
+        )
+        return replace(self, model=self.model.with_mass_of(tuned), method=hmc, nuts=nuts)
 
     @property
     def manifold(self) -> Manifold:
@@ -92,10 +104,16 @@ class Sampler:
         return states[(slice(None), *map(slice, self.model.state_shape))]
 
     def request(
-        self, chains: int, moves: Moves | None = None, observables: Observables | None = None
+        self,
+        chains: int,
+        moves: Moves | None = None,
+        observables: Observables | None = None,
+        method: Method | None = None,
     ) -> Request:
         seed = int(self.rng.integers(2**63))
-        return Request(self.device, chains, seed, moves or self.moves, observables or {})
+        return Request(
+            self.device, chains, seed, moves or self.moves, observables or {}, method or self.method
+        )
 
     def as_sites(self, states: Array) -> Array:
         return states.reshape(len(states), -1, *self.manifold.shape)
@@ -113,8 +131,8 @@ class Walk:
         self.chains = model.start(request, init)
         self._done = 0
 
-    def warm_up(self, method: HMC, trajectories: int | None, forgiving: bool = True) -> HMC:
-        warmup = Warmup(self._model, method, self._moves, trajectories, forgiving)
+    def warm_up(self, method: Method, trajectories: int | None, forgiving: bool = True) -> Method:
+        warmup = warmup_for(self._model, method, self._moves, trajectories, forgiving)
         while not warmup.is_over:
             warmup.update(self._advance(1, warmup.setting()))
         return warmup.tuned()
@@ -123,8 +141,8 @@ class Walk:
         self._done += count
         return self.chains.advance(self._done - count, count, setting)
 
-    def batches(self, method: HMC, trajectories: int) -> Iterator[Batch]:
-        setting, size = Setting(method.length, method.steps, method.jitter), self.chains.batch_size
+    def batches(self, method: Method, trajectories: int) -> Iterator[Batch]:
+        setting, size = method.setting(), self.chains.batch_size
         for done in range(0, trajectories, size):
             yield self._advance(min(size, trajectories - done), setting)
 

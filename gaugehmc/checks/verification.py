@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +17,10 @@ from gaugehmc.checks.subject import Sampler, Subject, Walk
 from gaugehmc.checks.volume import check_volume
 from gaugehmc.errors import InputError, finite_number, one_of
 from gaugehmc.jit import Device, open_device
-from gaugehmc.sampler.hmc import HMC, Outcome
-from gaugehmc.sampler.model import Model, Observables, checked_arguments
+from gaugehmc.sampler.hmc import Outcome
+from gaugehmc.sampler.masses import Fourier
+from gaugehmc.sampler.methods import HMC, NUTS, Method
+from gaugehmc.sampler.model import Model, Observables, as_numbers, checked_arguments
 from manifolds.euclidean import describe_mass
 
 CHECKS = ("force", "reversibility", "volume", "energy", "constraint", "observables")
@@ -32,10 +33,12 @@ def _declare(sampler: Sampler, seed: int) -> dict[str, str]:
         "target": f"{sampler.model}, with respect to the {manifold.measure} measure",
         "boundaries": sampler.model.boundaries,
         "momentum law": f"{manifold.momentum_law}, drawn afresh for each trajectory",
-        "mass": describe_mass(manifold.mass).replace("mass=", ""),
+        "mass": str(method.mass)
+        if isinstance(method.mass, Fourier)
+        else describe_mass(manifold.mass).replace("mass=", ""),
         "scheme": f"{method.scheme_name}, with the {manifold.drift_info.name} drift",
         "step size": f"{method.length / method.steps:.4g}",
-        "steps": str(method.steps),
+        "steps": f"{method.steps}" + ", where NUTS would choose their number" * bool(sampler.nuts),
         "randomisation": f"the step size is uniform within {jitter:.0%}" if jitter else "none",
         "seed": str(seed),
     }
@@ -44,7 +47,7 @@ def _declare(sampler: Sampler, seed: int) -> dict[str, str]:
 @np.errstate(all="ignore")
 def verify(
     target: Model,
-    method: HMC | None = None,
+    method: Method | None = None,
     *,
     seed: int | None = None,
     init: Any = None,
@@ -64,25 +67,31 @@ def verify(
 
     The other arguments are those of `sample`.
     """
-    method, observables, given_seed = checked_arguments(target, method, observables, seed)
+    asked, observables, given_seed = checked_arguments(target, method or HMC(), observables, seed)
     seed = int(np.random.default_rng().integers(2**53)) if given_seed is None else given_seed
     wanted = [
         one_of("check", name, CHECKS) for name in ([checks] if isinstance(checks, str) else checks)
     ]
     if not wanted or finite_number("effort", effort) <= 0:
         raise InputError("verify needs at least one check, and a positive effort")
+    hmc = asked.with_steps(1) if isinstance(asked, NUTS) else asked
     sampler = Sampler(
-        target, method, open_device(device, threads), np.random.default_rng(seed), effort
+        target, hmc, open_device(device, threads), np.random.default_rng(seed), effort
     )
+    init = as_numbers(init, target.manifold)
     if init is None and not target.manifold.is_connected and not sampler.is_lattice:
         init = np.asarray(target.manifold.origin)
 
     # Chains in equilibrium supply the starts, and the energies.
-    trajectories = sampler.affordable(0.3, 250, 64_000)
+    budget = sampler if isinstance(asked, HMC) else sampler.fixed_at(asked)
+    trajectories = budget.affordable(0.3, 250, 64_000)
     chains = int(np.clip(trajectories // 250, 4 if sampler.numbers < 10**4 else 1, 64))
-    walk = Walk(target, sampler.request(chains, observables=observables), init)
-    method = walk.warm_up(method, None if trajectories > 1000 or sampler.is_lattice else 60)
-    sampler = dataclasses.replace(sampler, method=method)
+    walk = Walk(target, sampler.request(chains, None, observables, asked), init)
+    method = walk.warm_up(asked, None if trajectories > 1000 or sampler.is_lattice else 60)
+    sampler = sampler.fixed_at(method)
+    if sampler.nuts:
+        method = sampler.method
+        walk = Walk(sampler.model, sampler.request(chains), walk.chains.points())
     draws = sampler.affordable(0.3, 250, 64_000) // chains + 1
     needs_draws = "energy" in wanted or not sampler.is_lattice
     batches = list(walk.batches(method, draws if needs_draws else 0))

@@ -12,7 +12,7 @@ from gaugehmc.checks import verification
 from gaugehmc.cli import fields, runfile
 from gaugehmc.cli.options import AsJson, DeviceName, Overrides, Threads, parse_duration
 from gaugehmc.errors import InputError
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampling import sample
 from gaugehmc.storage.configurations import names_a_file, read_start
 from gaugehmc.storage.directory import load

@@ -16,7 +16,7 @@ from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.lattice.gauge.measurements import Measure, Measurement, WilsonLoops
 from gaugehmc.lattice.gauge.stout import Stout
 from gaugehmc.lattice.gauge.theory import GaugeTheory
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.storage.configurations import names_a_file
 
 

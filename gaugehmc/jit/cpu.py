@@ -64,6 +64,11 @@ class Cpu(HostMemory):
 
     wait = flush
 
+    def for_chains(self, chains: int) -> Cpu:
+        """With lanes no wider than it takes to give each thread a block of single points."""
+        wanted = 1 << max(-(-chains // self._team.size) - 1, 1).bit_length()
+        return self if wanted >= self.lanes else Cpu(self._team.size, wanted)
+
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
     ) -> Program:

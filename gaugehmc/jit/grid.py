@@ -11,7 +11,9 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit.device import Device, Launch, Program
+from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.fields import Buffer, Codec, Field
+from gaugehmc.jit.gpu_arrays import on_gpu
 from gaugehmc.jit.layout import MAX_SLOTS, Layout
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array
@@ -131,6 +133,28 @@ class Grid:
             values[layout.sites[blocks][is_real]] = piece
         assert values is not None
         return values.reshape(layout.chains, *layout.shape, *values.shape[1:])
+
+    @functools.cached_property
+    def _site_maps(self) -> tuple[Array, Array]:
+        return self.lifted(self.layout.slot_of_site), self.lifted(self.layout.sites)
+
+    def lifted(self, array: Array) -> Array:
+        """On the device, and ready for NumPy's functions."""
+        return array if isinstance(self.device, HostMemory) else on_gpu(array)
+
+    def gather(self, field: Field, elements: int | None = None) -> Array:
+        """As `download`, but at once and without leaving the device."""
+        self.device.flush()
+        layout, codec = self.layout, field.codecs[0]
+        numbers = self.lifted(field.array)[:, : (elements or len(field.codecs)) * codec.size]
+        by_site = numbers.swapaxes(1, 2).reshape(layout.slots, -1)[self._site_maps[0]]
+        return codec.unpack(by_site.reshape(layout.chains, *layout.shape, -1, codec.size))
+
+    def scatter(self, field: Field, values: Array) -> None:
+        """The inverse of `gather`."""
+        self.device.flush()
+        by_site = field.codecs[0].pack(values).reshape(-1, field.numbers)
+        self.lifted(field.array)[...] = by_site[self._site_maps[1]].swapaxes(1, 2)
 
     def sum_by_chain(self, field: Field, by_slice: bool = False) -> Array:
         """A field summed over sites, as a device array (chain, number). Padding must hold zeros.

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from gaugehmc.errors import InputError, one_of
-from gaugehmc.jit import Field, Grid
+from gaugehmc.jit import Codec, Field, Grid
 from gaugehmc.lattice.content import Component, Content, EachElement
+from gaugehmc.lattice.fourier import FourierSystem
 from gaugehmc.lattice.system import LatticeSystem
 from gaugehmc.lattice.terms import Term
 from gaugehmc.lattice.totals import fetch
 from gaugehmc.lattice.transfer import Transfer
 from gaugehmc.sampler import model
 from gaugehmc.sampler.hmc import Luck, Outcome, Setting, State, draw_luck, transition
+from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.model import Batch, Meter, Period, Request
 from gaugehmc.sampler.randomness import Stream
 from gaugehmc.sampler.schemes import Schedule
@@ -44,7 +46,9 @@ def open_system(theory: Theory, request: Request) -> tuple[LatticeSystem, Field]
     q = grid.field(content.points)
     # Early too, since building a term may take host memory in step with the lattice.
     grid.check_memory()
-    return LatticeSystem(grid, content, theory.terms(grid), request.moves.has_shifts), q
+    if request.method and isinstance(request.method.mass, Fourier):
+        return FourierSystem(grid, content, theory.terms(grid), request, request.method.mass), q
+    return LatticeSystem(grid, content, theory.terms(grid), request), q
 
 
 def cold(own: Component, *_: Array) -> Array:
@@ -62,7 +66,7 @@ class LatticeChains:
     def __init__(self, theory: Theory, request: Request) -> None:
         self._request, self._content = request, theory.content
         self.system, q = open_system(theory, request)
-        self._grid, self.state = self.system.grid, State(q, [])
+        self._grid, self.state = self.system.grid, State(q, [], self.system.kept)
         self._transfer, self._functions = Transfer(self._grid, theory.content), request.observables
         self._luck: tuple[int, Luck] | None = None
 
@@ -83,7 +87,7 @@ class LatticeChains:
         return self
 
     def _take_potential(self) -> None:
-        self.state = State(self.state.q, self.system.potential(self.state.q))
+        self.state = self.state._replace(potential=self.system.potential(self.state.q))
         fetch(self._grid, self.state.potential)
 
     def _luck_of(self, trajectory: int) -> Luck:
@@ -99,7 +103,7 @@ class LatticeChains:
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         request, system = self._request, self.system
         stream = Stream(request.seed, None, first)
-        self.state, outcome = transition(
+        self.state, outcome, _ = transition(
             system, request.moves, setting, self.state, stream, self._luck_of(first)
         )
         return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
@@ -131,6 +135,17 @@ class LatticeChains:
     def points(self) -> Array:
         self.system.release_proposal()
         return self._transfer.points(self.state.q)
+
+    def _kept(self) -> Field:
+        """As bare numbers, which lose no bit on the way."""
+        return self.state.p.field.seen_through(Codec(1))
+
+    def memory(self) -> dict[str, Array]:
+        return {"p": self._grid.download(self._kept())} if self.state.p else {}
+
+    def recall(self, memory: Mapping[str, Array]) -> None:
+        if "p" in memory:
+            self._grid.upload(self._kept(), memory["p"])
 
     def stored(self) -> Array:
         self.system.release_proposal()

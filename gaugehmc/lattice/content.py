@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.sampler.model import point_spec
 from manifolds import Manifold, MatrixGroup, Product
@@ -44,6 +45,10 @@ class Content:
     """
 
     def __init__(self, manifold: Manifold, site_shape: tuple[int, ...], in_parts: bool = False):
+        if manifold.has_chart:
+            raise InputError(
+                f"a lattice cannot hold {manifold}: map a Euclidean field in the action"
+            )
         self.manifold, self.site_shape = manifold, site_shape
         self.points_per_site = int(np.prod(site_shape) // np.prod(manifold.shape))
         self.components = [Component(manifold, range(self.points_per_site))]

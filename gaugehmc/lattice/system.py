@@ -18,6 +18,7 @@ from gaugehmc.lattice.drifts import drift_sweep
 from gaugehmc.lattice.terms import Term
 from gaugehmc.lattice.totals import Density, Summation, Totals, fetch
 from gaugehmc.sampler.hmc import State, System
+from gaugehmc.sampler.model import Request
 from gaugehmc.sampler.randomness import Purpose, Stream
 from manifolds.protocol import Drift
 from manifolds.tracing import Array, Data, choose
@@ -55,6 +56,17 @@ def select(
     return choose(accepted[position[..., 0]] > 0, new, old)
 
 
+def mix(own: Component, q: Array, old: Array, fresh: Array, _: Array, persistence: Array) -> Array:
+    p = own.manifold.tangent(q, persistence * old + np.sqrt(1 - persistence**2) * fresh)
+    return p, p
+
+
+def keep(
+    own: Component, new: Array, old: Array, position: Array, _: Array, accepted: Data
+) -> Array:
+    return choose(accepted[position[..., 0]] > 0, new, -old)
+
+
 def _kinetic_density(own: Component) -> Density:
     def kinetic(q: Array, p: Array) -> list[Array]:
         return [own.manifold.kinetic_energy(q, p)]
@@ -66,13 +78,16 @@ class LatticeSystem(System):
     """The state of the chains is never written: the first drift goes to another field."""
 
     def __init__(
-        self, grid: Grid, content: Content, terms: Sequence[Term], displaces: bool
+        self, grid: Grid, content: Content, terms: Sequence[Term], request: Request
     ) -> None:
         self.grid, self.content, self.terms = grid, content, terms
         components = content.components
         self._proposal = grid.field(content.points)
         self._momenta = grid.field(content.momenta, shared="momenta")
-        if displaces:
+        self.kept = Momenta(grid.field(content.momenta)) if request.keeps_momenta else None
+        self._mix = EachElement(grid, components, mix, ["q", "kept", "p"], "kept", "p")
+        self._keep = EachElement(grid, components, keep, ["p", "kept", "positions"], "kept")
+        if request.moves.has_shifts:
             self._displaced, self._force = grid.field(content.points), grid.field(content.momenta)
         self._refresh = EachElement(grid, components, refresh, ["q", "positions"], "p")
         self._drifts = [drift_sweep(grid, own.manifold, own.elements) for own in components]
@@ -90,6 +105,12 @@ class LatticeSystem(System):
         p = self._momenta
         self._refresh(stream.seed, stream.trajectory, q=q, p=p, positions=self.grid.positions)
         return Momenta(p)
+
+    def mix(
+        self, q: Field, old: Momenta, fresh: Momenta, persistence: float
+    ) -> tuple[Momenta, Momenta]:
+        self._mix(float(persistence), q=q, kept=old.field, p=fresh.field)
+        return fresh, old
 
     def kick(self, q: Field, p: Momenta, terms: Sequence[int], dt: float) -> Momenta:
         for i in terms:
@@ -128,6 +149,9 @@ class LatticeSystem(System):
         return Totals.change_of_action(old, new)
 
     def select(self, accepted: Array, new: State, old: State) -> State:
+        if self.kept:
+            self._keep(accepted, p=new.p.field, kept=self.kept.field, positions=self.grid.positions)
+        new, old = new._replace(p=self.kept), old._replace(p=self.kept)
         if not accepted.any():
             return old
         if not accepted.all():
@@ -136,7 +160,7 @@ class LatticeSystem(System):
                 dataclasses.replace(a, limbs=choose(accepted, a.limbs, b.limbs))
                 for a, b in zip(new.potential, old.potential, strict=True)
             ]
-            new = State(new.q, potential)
+            new = new._replace(potential=potential)
         self._proposal = old.q
         return new
 

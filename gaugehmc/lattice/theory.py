@@ -13,6 +13,8 @@ from gaugehmc.lattice.chains import LatticeChains
 from gaugehmc.lattice.content import Content
 from gaugehmc.lattice.terms import Term
 from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler.masses import Fourier
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Bench, Chains, Profile, Request, point_spec
 from manifolds.protocol import Manifold
 
@@ -57,6 +59,18 @@ class LatticeTheory:
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> LatticeTheory:
         """The same action on other extents, or with another drift."""
         raise NotImplementedError
+
+    def completed(self, method: Method | None, chains: int) -> Method:
+        method = method or HMC()
+        if not isinstance(method, HMC):
+            raise InputError("NUTS needs a Target: a lattice takes HMC(...)")
+        if not (method.mass in (None, "fixed") or isinstance(method.mass, Fourier)):
+            raise InputError("on a lattice the only mass of a method is Fourier(mass_squared)")
+        # Fourth order is wasted on a drift of second order.
+        return method.with_integrator("omf4" if self.manifold.drift_info.order >= 4 else "leapfrog")
+
+    def with_mass_of(self, method: Method) -> LatticeTheory:
+        return self
 
     def start(self, request: Request, init: Any) -> Chains:
         return LatticeChains(self, request).started(init)

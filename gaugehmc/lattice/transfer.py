@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit import At, Field, Grid
+from gaugehmc.jit.gpu_arrays import on_host
 from gaugehmc.lattice.content import Component, Content, EachElement
 from gaugehmc.lattice.totals import Density, Summation
 from gaugehmc.sampler import model
@@ -33,7 +34,7 @@ class Transfer:
     def _upload(self, q: Field, given: Any) -> None:
         content, layout, manifold = self._content, self._grid.layout, self._content.manifold
         values = model.start_array(
-            given, manifold, layout.shape + content.site_shape, layout.chains
+            on_host(given), manifold, layout.shape + content.site_shape, layout.chains
         )
         self._grid.upload(
             q.seen_through(content.host_point),

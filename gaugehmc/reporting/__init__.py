@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gaugehmc.errors import InputError
-from gaugehmc.run import Run
+from gaugehmc.run import Run, wording
 from gaugehmc.storage.directory import load
 
 _PAGE = "report.html"
@@ -26,7 +26,7 @@ def report(run: Run | str | os.PathLike[str], path: str | os.PathLike[str] | Non
         raise InputError(f"a report needs the path of an .html file, not {path}")
     source = resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
-        run=run, sections=sections(run), costs=_costs(run.summary())
+        run=run, wording=wording, sections=sections(run), costs=_costs(run.summary())
     )
     Path(path).write_text(page, encoding="utf-8")
     return Path(path)

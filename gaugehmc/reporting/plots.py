@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from gaugehmc.analysis.estimates import MIN_DRAWS, autocorrelation, estimate
 from gaugehmc.analysis.scales import SCALES
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.run import Run
-from gaugehmc.sampler.hmc import HMC
 from manifolds.tracing import Array
 
 _MOST_CHAINS = 4
@@ -60,14 +60,22 @@ def _histogram(axes: Any, values: Array, **options: Any) -> None:
 def _shown(run: Run) -> dict[str, Array]:
     derived = (*SCALES, "flowed_topological_charge")
     names = [n for n, x in run.series.items() if x.size and n not in derived]
-    return {n: run.series[n] for n in names if not n.startswith("wilson_loop_")}
+    return {n: run.series[n] for n in names if not n.startswith("wilson_loop_")} | run.coordinates
 
 
 def _histories(run: Run) -> Figure:
     series = list(_shown(run).items())[:_MOST_SERIES]
     figure, axes = _panels(len(series), [5, 1], height=1.8)
     for (name, values), (left, right) in zip(series, axes, strict=True):
-        _trace(left, values, name, "trajectory" if name in run.observables else "measurement")
+        _trace(
+            left,
+            values,
+            name,
+            "trajectory" if values.shape[1] == len(run.seconds) else "measurement",
+        )
+        if name in run.coordinates:
+            chains, draws = np.nonzero(run.stats["divergent"][:_MOST_CHAINS])
+            left.plot(draws + 1, values[chains, draws], "x", color="C3", markersize=3)
         right.sharey(left)
         _histogram(right, values, orientation="horizontal")
         right.set_axis_off()
@@ -75,14 +83,14 @@ def _histories(run: Run) -> Figure:
 
 
 def _acceptance(run: Run) -> Figure | None:
-    if not isinstance(run.method, HMC):
+    if isinstance(run.method, HeatBath):
         return None
     figure, ((history, spread, rate),) = _panels(1, [3, 2, 2])
     delta_h = np.where(run.stats["divergent"], np.nan, run.stats["delta_h"])
     _trace(history, delta_h, "ΔH")
     _histogram(spread, delta_h)
     spread.set(xlabel="ΔH", ylabel="trajectories")
-    accepted = run.stats["accepted"].mean(axis=0)
+    accepted = run.stats["acceptance_rate" if run.parameters else "accepted"].mean(axis=0)
     blocks = np.array_split(accepted, min(max(len(accepted) // 25, 1), 40))
     rate.stairs(
         [block.mean() for block in blocks], np.cumsum([0, *map(len, blocks)]), baseline=None
@@ -93,7 +101,7 @@ def _acceptance(run: Run) -> Figure | None:
 
 def _autocorrelation(run: Run) -> Figure | None:
     series = _shown(run) | ({} if run.charge is None else {"topological charge": run.charge})
-    taus = {name: estimate(x).tau_int for name, x in series.items()}
+    taus = {name: estimate(x).tau_int for name, x in list(series.items())[: 2 * _MOST_SERIES]}
     names = [name for name, tau in taus.items() if math.isfinite(tau)][:_MOST_SERIES]
     if not names:
         return None
@@ -165,7 +173,7 @@ def _wilson_loops(run: Run) -> Figure | None:
 _SECTIONS: list[tuple[str, str, Callable[[Run], Figure | None]]] = [
     (
         "Histories",
-        f"The kept draws of up to {_MOST_CHAINS} chains, and the spread of all.",
+        f"The kept draws of up to {_MOST_CHAINS} chains, and the spread of all. Crosses diverged.",
         _histories,
     ),
     ("ΔH and acceptance", "Divergent trajectories are left out of ΔH.", _acceptance),

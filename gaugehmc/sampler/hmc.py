@@ -2,100 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from gaugehmc.errors import InputError, finite_number, whole_number
 from gaugehmc.sampler.integrator import Dynamics, integrate
-from gaugehmc.sampler.own_map import OwnMap, OwnMoves
+from gaugehmc.sampler.masses import Masses
+from gaugehmc.sampler.own_map import OwnMoves
 from gaugehmc.sampler.randomness import Purpose, Stream
-from gaugehmc.sampler.schemes import Schedule, Scheme, as_scheme, name_or_scheme, schedule
-from manifolds.protocol import Drift, Manifold
+from gaugehmc.sampler.schemes import Schedule
+from manifolds.protocol import Drift
 from manifolds.tracing import Array
 
-
-@dataclass(frozen=True, kw_only=True)
-class HMC:
-    """Hamiltonian Monte Carlo. What is given is used as given; the step size is tuned otherwise."""
-
-    integrator: Any = None
-    """A name ("leapfrog", "omf2", "omf4", "force-gradient"), a table, a `Scheme`, or a function."""
-    steps: int | None = None
-    length: float | None = None
-    """The mean length of a trajectory."""
-    jitter: float | None = None
-    """Each length is uniform within this fraction of the mean. Left out, 0 if `length` is given."""
-    target_acceptance: float = 0.8
-    """What tuning aims at. Rounding the steps up usually gives more."""
-    allow_bias: bool = False
-    """Lets `sample` use a drift or a map that is not reversible, or that changes volume."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "integrator", _normalised(self.integrator))
-        if not isinstance(self.allow_bias, bool):
-            raise InputError(f"allow_bias must be True or False, not {self.allow_bias!r}")
-        if self.steps is not None:
-            object.__setattr__(self, "steps", whole_number("steps", self.steps, 1))
-        for name in ("length", "jitter", "target_acceptance"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, finite_number(name, getattr(self, name)))
-        if self.length is not None and self.length < 1e-300:
-            raise InputError(f"length must be positive (at least 1e-300), not {self.length}")
-        if self.jitter is not None and not 0 <= self.jitter <= 1:
-            raise InputError(f"jitter must be between 0 and 1, not {self.jitter}")
-        if not 0 < finite_number("target_acceptance", self.target_acceptance) < 1:
-            raise InputError(
-                f"target_acceptance must be between 0 and 1, not {self.target_acceptance}"
-            )
-
-    def on(self, manifold: Manifold) -> HMC:
-        """With the integrator chosen. Fourth order is wasted on a drift of second order."""
-        if isinstance(self.integrator, OwnMap) and "dt" not in self.integrator.wanted:
-            return replace(self, steps=self.steps or 1, length=self.length or 1.0)
-        default = "omf4" if manifold.drift_info.order >= 4 else "leapfrog"
-        return replace(self, integrator=self.integrator or default)
-
-    def moves(self, terms: int) -> Moves:
-        if isinstance(self.integrator, OwnMap):
-            return OwnMoves(self.integrator)
-        return schedule(as_scheme(self.integrator), terms)
-
-    @property
-    def order(self) -> int:
-        """A reversible map is of second order at least."""
-        return 2 if isinstance(self.integrator, OwnMap) else as_scheme(self.integrator).order
-
-    @property
-    def scheme_name(self) -> str:
-        scheme = self.integrator
-        if isinstance(scheme, Scheme):
-            return "nested scheme" if scheme.inner else "own table"
-        return f"own map {scheme.name}" if isinstance(scheme, OwnMap) else scheme
-
-    def as_json(self) -> dict[str, Any]:
-        scheme = self.integrator
-        is_plain = scheme is None or isinstance(scheme, str)
-        return {**vars(self), "integrator": scheme if is_plain else scheme.as_json()}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> HMC:
-        scheme = stored["integrator"]
-        if isinstance(scheme, dict):
-            scheme = (
-                OwnMap(scheme["function"]) if "function" in scheme else Scheme.from_json(scheme)
-            )
-        return cls(**{**stored, "integrator": scheme})
-
-
-def _normalised(integrator: Any) -> str | Scheme | OwnMap | None:
-    if integrator is None or isinstance(integrator, OwnMap):
-        return integrator
-    if callable(integrator):
-        return OwnMap(getattr(integrator, "__name__", type(integrator).__name__), integrator)
-    return name_or_scheme(integrator)
-
+DIVERGENCE = 1000.0
+"""A ΔH beyond this means that the integration has left the true path."""
 
 Moves: TypeAlias = Schedule | OwnMoves
 
@@ -108,6 +28,8 @@ class Setting(NamedTuple):
     jitter: Array
     allowance: Array = 0.0
     """The part of ΔH that the test forgives. Only early warm-up may make it other than zero."""
+    persistence: Array = 0.0
+    masses: Masses | None = None
 
 
 class Luck(NamedTuple):
@@ -126,6 +48,8 @@ def draw_luck(stream: Stream) -> Luck:
 class State(NamedTuple):
     q: Any
     potential: Any
+    p: Any = None
+    """Kept only for a partial refresh."""
 
 
 class Outcome(NamedTuple):
@@ -146,6 +70,9 @@ class System(Dynamics, Protocol):
     """A target on a device. Its energies may be any objects that `energy_change` understands."""
 
     def refresh(self, q: Any, stream: Stream) -> Any: ...
+
+    def mix(self, q: Any, old: Any, fresh: Any, persistence: Array) -> tuple[Any, Any]:
+        """Partly refreshed momenta, twice: the second is not written by any move."""
 
     def kinetic_energy(self, q: Any, p: Any) -> Any: ...
 
@@ -187,12 +114,17 @@ def conclude(system: System, energy: tuple[Any, Any], end: Drift) -> Proposal:
 
 def transition(
     system: System, moves: Moves, setting: Setting, state: State, stream: Stream, luck: Luck
-) -> tuple[State, Outcome]:
+) -> tuple[State, Outcome, tuple[Any, Any]]:
+    """With the potential and kinetic energy that the trajectory began with."""
     p = system.refresh(state.q, stream)
+    if state.p is not None:
+        p, kept = system.mix(state.q, state.p, p, setting.persistence)
+        # A second flip follows the test. So a chain goes on if it accepts, and turns back if not.
+        state = state._replace(p=-kept)
     energy = (state.potential, system.kinetic_energy(state.q, p))
     length = setting.length * (1 + setting.jitter * luck.stretch)
     path = trajectory(system, moves, state.q, p, length / setting.steps, setting.steps)
     end, potential, delta_h = conclude(system, energy, path)
     accepted = luck.log_uniform < end.log_jacobian - delta_h + setting.allowance
     outcome = Outcome(delta_h, accepted, end.failure, end.log_jacobian, end.iterations, length)
-    return system.select(accepted, State(end.q, potential), state), outcome
+    return system.select(accepted, State(end.q, potential, -end.p), state), outcome, energy

@@ -48,4 +48,6 @@ def integrate(
             state = state.then(system.drift(state.q, state.p, drift))
         return state
 
-    return _kick(system, repeat(steps, step, Drift(q, p)), stages[0].kicks)
+    is_single = isinstance(steps, int) and steps == 1
+    end = step(0, Drift(q, p)) if is_single else repeat(steps, step, Drift(q, p))
+    return _kick(system, end, stages[0].kicks)

@@ -10,7 +10,9 @@ import numpy as np
 
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device
-from gaugehmc.sampler.hmc import HMC, Moves, Outcome, Proposal, Setting
+from gaugehmc.jit.gpu_arrays import is_on_gpu, on_gpu
+from gaugehmc.sampler.hmc import Moves, Outcome, Proposal, Setting
+from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.randomness import MAX_SEED, Purpose, Stream
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Spec, choose
@@ -38,6 +40,14 @@ class Request:
     seed: int
     moves: Moves
     observables: Observables
+    method: Method | None = None
+    """Only its kind matters, since the numbers come with each `Setting`. Left out, plain HMC."""
+    stays_on_gpu: bool = False
+    """Whether the points of a `Target` are handed over as arrays on the card."""
+
+    @property
+    def keeps_momenta(self) -> bool:
+        return isinstance(self.method, HMC) and self.method.persistence > 0
 
 
 class Profile(NamedTuple):
@@ -53,7 +63,11 @@ class Batch(NamedTuple):
     outcome: Outcome
     potential: Array
     observables: dict[str, Array]
-    draws: Array | None = None
+    draws: Array = None
+    stats: Mapping[str, Array] = {}
+    """Beyond those that follow from the outcome, or in their place."""
+    source: Any = None
+    """The chains of a `Target`, which warm-up may ask for their forces, or move."""
 
 
 class Period(NamedTuple):
@@ -102,6 +116,11 @@ class Chains(Protocol):
     def stored(self) -> Array:
         """The same as users see it, which may mark some points as absent."""
 
+    def memory(self) -> dict[str, Array]:
+        """What else a checkpoint must hold."""
+
+    def recall(self, memory: Mapping[str, Array]) -> None: ...
+
 
 class Trip(NamedTuple):
     """Proposals from given starts."""
@@ -117,7 +136,13 @@ class Trip(NamedTuple):
     @staticmethod
     def of(proposal: Proposal, unprojected: Array) -> Trip:
         q, p, *path = proposal.end
-        return Trip(q, p, unprojected, *np.broadcast_arrays(proposal.delta_h, *path))
+        return Trip(
+            q,
+            p,
+            unprojected,
+            proposal.delta_h,
+            *(np.zeros_like(proposal.delta_h) + x for x in path),
+        )
 
 
 class Bench(Protocol):
@@ -155,6 +180,12 @@ class Model(Protocol):
     def identity(self) -> dict[str, Any] | None:
         """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
 
+    def completed(self, method: Method | None, chains: int) -> Method:
+        """The default method if there is none, with its integrator chosen."""
+
+    def with_mass_of(self, method: Method) -> Model:
+        """With that method's mass built into its manifold."""
+
     def start(self, request: Request, init: Any) -> Chains: ...
 
     def bench(self, request: Request) -> Bench: ...
@@ -172,14 +203,13 @@ def blank_outcome(chains: int) -> Outcome:
 
 
 def checked_arguments(
-    target: Any, method: Any, observables: Any, seed: Any
-) -> tuple[HMC, Observables, int | None]:
+    target: Any, method: Any, observables: Any, seed: Any, chains: int = 1
+) -> tuple[Method, Observables, int | None]:
     """Those that `sample` and `verify` share, with their defaults."""
     if isinstance(target, type) or not isinstance(target, Model):
         raise InputError(f"this needs a Target or a lattice theory, not {target!r}")
-    method = HMC() if method is None else method
-    if not isinstance(method, HMC):
-        raise InputError(f"method must be HMC(...), not {method!r}")
+    if not isinstance(method, HMC | NUTS | None):
+        raise InputError(f"method must be HMC(...) or NUTS(...), not {method!r}")
     observables = {} if observables is None else observables
     if not isinstance(observables, Mapping) or not all(
         isinstance(name, str) and (callable(x) or isinstance(x, Compiled))
@@ -190,7 +220,7 @@ def checked_arguments(
         if isinstance(observable, Compiled) and not observable.suits(target):
             raise InputError(f"the observable {name!r} has no meaning for {target}")
     seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
-    return method.on(target.manifold), observables, seed
+    return target.completed(method, chains), observables, seed
 
 
 def require_manifold(manifold: Any) -> Manifold:
@@ -227,18 +257,21 @@ def is_finite(manifold: Manifold, q: Array) -> Array:
     return np.all(np.isfinite(q), axis=tuple(range(-len(manifold.shape), 0)))
 
 
-def as_numbers(init: Any, manifold: Manifold) -> Array:
-    """A user's start as an array. That of a product may be given in parts."""
-    is_plain = isinstance(init, np.ndarray) and init.dtype.names is None
+def as_numbers(init: Any, manifold: Manifold) -> Any:
+    """A user's start in the manifold's own coordinates. A product's may be given in parts."""
+    if init is None or isinstance(init, str):
+        return init
+    is_plain = is_on_gpu(init) or (isinstance(init, np.ndarray) and init.dtype.names is None)
+    init = on_gpu(init) if is_on_gpu(init) else init
     try:
-        return np.asarray(init if is_plain else manifold.from_user(init))
+        values = init if is_plain and not manifold.has_chart else manifold.from_user(init)
+        return values if is_on_gpu(values) else np.asarray(values)
     except ValueError as error:
         raise InputError(f"init: {error}") from None
 
 
-def start_array(init: Any, manifold: Manifold, shape: tuple[int, ...], chains: int) -> Array:
-    """`init`, which is one state or one for each chain, with a leading axis of chains."""
-    values = as_numbers(init, manifold)
+def start_array(values: Array, manifold: Manifold, shape: tuple[int, ...], chains: int) -> Array:
+    """One state or one for each chain, with a leading axis of chains."""
     if not np.can_cast(values.dtype, manifold.dtype, "same_kind"):
         raise InputError(f"init must hold {np.dtype(manifold.dtype)} numbers, not {values.dtype}")
     if values.shape not in (shape, (chains, *shape)):

@@ -1,197 +1,307 @@
-"""Chains whose state is one point. A whole transition is one kernel, a chain in each lane."""
+"""Chains whose state is one point: compiled whole, a chain in each lane, or run on arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.jit import At, Codec, Device, Direct, Grid, Row, Stencil, plain_codec
-from gaugehmc.sampler import model
-from gaugehmc.sampler.hmc import (
-    Outcome,
-    Setting,
-    State,
-    System,
-    conclude,
-    draw_luck,
-    trajectory,
-    transition,
-)
-from gaugehmc.sampler.model import Batch, Request, Trip
-from gaugehmc.sampler.randomness import Purpose, Stream
-from gaugehmc.sampler.schemes import Schedule
-from gaugehmc.sampler.traced_drift import python_device
-from manifolds.protocol import Drift, Manifold
-from manifolds.tracing import Array, Function, Spec, choose, faithful, is_tracing
+from gaugehmc.jit import At, Codec, Grid, Row, Stencil, Sweep, plain_codec
+from gaugehmc.jit.gpu_arrays import on_gpu, on_host
+from gaugehmc.sampler import hmc, model, nuts
+from gaugehmc.sampler.given_gradient import Given
+from gaugehmc.sampler.hmc import Outcome, Setting, State, draw_luck
+from gaugehmc.sampler.masses import Masses
+from gaugehmc.sampler.methods import NUTS
+from gaugehmc.sampler.model import Batch, Request
+from gaugehmc.sampler.point_system import PointSystem
+from gaugehmc.sampler.randomness import Stream
+from manifolds.mass import Mass
+from manifolds.protocol import Manifold
+from manifolds.tracing import Array, Spec, choose, faithful
 
 _MAX_BATCH = 512
 _NUMBERS_PER_BATCH = 2**20
 _START_ATTEMPTS = 100
-_BENCH_WIDTH = 256
+# About how many copies of the chains' points a transition on arrays holds at once.
+_WORKING_COPIES = 40
+_HMC_STATS = ("energy", "acceptance_rate")
+_NUTS_STATS = (
+    *_HMC_STATS,
+    "divergent",
+    "non_finite",
+    "force_evaluations",
+    "tree_depth",
+    "reached_max_depth",
+)
 
 
-class Term(NamedTuple):
-    value: Callable[[Array], Array]
-    gradient: Callable[[Array], Array]
+class PointChains(ABC):
+    batch_size = 1
 
-
-@dataclass(frozen=True)
-class PointSystem(System):
-    """A Hamiltonian on arrays of points, or on one traced point."""
-
-    manifold: Manifold
-    terms: Sequence[Term]
-    traced_drift: Function | None = None
-    """None if the system runs on numbers only."""
-
-    def device(self, request: Request) -> Device:
-        compiles = self.traced_drift is not None and isinstance(request.moves, Schedule)
-        return request.device if compiles else python_device(request.device)
-
-    def force(self, q: Array, terms: Sequence[int]) -> Array:
-        return self.manifold.force(q, sum(self.terms[i].gradient(q) for i in terms))
-
-    def kick(self, q: Array, p: Array, terms: Sequence[int], dt: Array) -> Array:
-        return p + dt * self.force(q, terms)
-
-    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
-        # A large drift is compiled once, and not for each stage of the scheme.
-        if is_tracing() and self.traced_drift and not self.traced_drift.inline:
-            return self.traced_drift(q, p, dt)
-        return self.manifold.drift(q, p, dt)
-
-    def displace(self, q: Array, terms: Sequence[int], amount: Array) -> Drift:
-        return self.drift(q, self.force(q, terms), amount)
-
-    def refresh(self, q: Array, stream: Stream) -> Array:
-        normals = stream.normals(Purpose.MOMENTUM, self.manifold.normals_per_momentum)
-        return self.manifold.momentum(q, normals)
-
-    def kinetic_energy(self, q: Array, p: Array) -> Array:
-        return self.manifold.kinetic_energy(q, p)
-
-    def potential(self, q: Array) -> Array:
-        total = sum(term.value(q) for term in self.terms)
-        return np.where(model.is_finite(self.manifold, q), total, np.nan)
-
-    def energy_change(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> Array:
-        return (after[0] - before[0]) + (after[1] - before[1])
-
-    def finish(self, end: Drift) -> Drift:
-        return end._replace(q=self.manifold.project(end.q))
-
-    def select(self, accepted: Array, new: State, old: State) -> State:
-        return choose(accepted, new, old)
-
-
-class PointChains:
-    def __init__(self, system: PointSystem, request: Request, init: Any) -> None:
-        self._system, self._request = system, request
-        self._grid = grid = Grid(system.device(request), request.chains)
-        spec = model.point_spec(system.manifold)
-        record_size = 1 + len(Outcome._fields)
-        per_draw = spec.size + record_size
-        self.batch_size = min(max(_NUMBERS_PER_BATCH // (per_draw * request.chains), 1), _MAX_BATCH)
+    def __init__(self, system: PointSystem, request: Request) -> None:
+        self._system, self._request, self._manifold = system, request, system.manifold
+        self._stats = _NUTS_STATS if isinstance(request.method, NUTS) else _HMC_STATS
         self._observables = {
             name: _batched(name, f, system.manifold) for name, f in request.observables.items()
         }
-        self._fields = {
-            "q": grid.field(plain_codec(spec)),
-            "potential": grid.field(plain_codec(Spec())),
-            "draws": grid.field(plain_codec(spec), self.batch_size),
-            "records": grid.field(Codec(record_size), self.batch_size),
-        }
-        grid.check_memory()
-        self._fields["positions"] = grid.positions
-        state = [At("q"), At("potential")]
-        rows = [
-            Row([*state, At("positions")], [*state, At("draws", i), At("records", i)], [i])
-            for i in range(self.batch_size)
-        ]
-        self._advance = grid.sweep(Stencil(self._transition, rows))
-        grid.upload(self._fields["q"], self._starts(init)[:, None])
-        grid.sweep(Stencil(system.potential, [Row(state[:1], state[1:])]))(**self._fields)
+
+    @abstractmethod
+    def _place(self, q: Array) -> None:
+        """Make these the chains' points."""
+
+    @abstractmethod
+    def _evaluate(self) -> tuple[Array, Array]:
+        """The potential and the force at the present points."""
+
+    @abstractmethod
+    def present(self) -> Array:
+        """The points, which stay on a GPU if the request says so."""
+
+    @abstractmethod
+    def advance(self, first: int, count: int, setting: Setting) -> Batch: ...
+
+    @abstractmethod
+    def memory(self) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def recall(self, memory: Mapping[str, Array]) -> None: ...
 
     def _transition(
-        self,
-        q: Array,
-        potential: Array,
-        position: Array,
-        row: Array,
-        seed: Array,
-        first: Array,
-        *rest: Array,
-    ) -> tuple[Array, ...]:
-        stream = Stream(seed, position[..., 0], first + row)
-        state, outcome = transition(
-            self._system,
-            self._request.moves,
-            Setting(*rest),
-            State(q, potential),
-            stream,
-            draw_luck(stream),
+        self, system: PointSystem, setting: Setting, state: State, stream: Stream
+    ) -> tuple[State, list[Array]]:
+        """With the potential, the outcome and the stats, as one list."""
+        method, moves = self._request.method, self._request.moves
+        if isinstance(method, NUTS):
+            schedule: Any = moves
+            state, outcome, stats = nuts.transition(
+                system, schedule, method.max_depth, setting.length, state.q, stream
+            )
+        else:
+            luck = draw_luck(stream)
+            state, outcome, energy = hmc.transition(system, moves, setting, state, stream, luck)
+            stats = {
+                "energy": sum(energy) + np.where(outcome.accepted, outcome.delta_h, 0.0),
+                "acceptance_rate": np.exp(-np.maximum(outcome.surprise, 0.0)),
+            }
+        return state, [state.potential, *outcome, *(stats[name] for name in self._stats)]
+
+    def _batch(self, records: Array, draws: Array) -> Batch:
+        """The records have the axes (member, trajectory, chain)."""
+        potential, *members = records
+        stats = dict(zip(self._stats, members[len(Outcome._fields) :], strict=True))
+        outcome = Outcome(*members[: len(Outcome._fields)])
+        return Batch(
+            outcome,
+            potential,
+            {"potential": potential},
+            draws,
+            stats,
+            self,
         )
-        record = np.stack(np.broadcast_arrays(state.potential, *outcome), axis=-1)
-        return state.q, state.potential, state.q, record
+
+    def _is_usable(self, q: Array) -> Array:
+        self._place(q)
+        potential, force = self._evaluate()
+        return on_host(np.isfinite(potential) & model.is_finite(self._manifold, force))
 
     @np.errstate(all="ignore")
-    def _starts(self, init: Any) -> Array:
-        system, request, manifold = self._system, self._request, self._system.manifold
-
-        def is_usable(q: Array) -> Array:
-            force = system.force(q, range(len(system.terms)))
-            return np.isfinite(system.potential(q)) & model.is_finite(manifold, force)
-
+    def load(self, init: Any) -> None:
+        manifold, request = self._manifold, self._request
         if isinstance(init, str):
             raise InputError(f"init must be an array for a Target, not {init!r}")
         if init is not None:
             given = model.start_array(init, manifold, manifold.shape, request.chains)
             q, is_near = model.settle(manifold, given)
-            if not is_near.all():
+            if not np.all(is_near):
                 raise model.off_manifold_error(manifold)
-            if not is_usable(q).all():
+            if not self._is_usable(q).all():
                 raise InputError("the potential or its gradient is not finite at init")
-            return q
+            return
         q, found = 0.0, np.zeros(request.chains, bool)
         for attempt in range(_START_ATTEMPTS):
             stream = Stream(request.seed, np.arange(request.chains), attempt)
             q = choose(found, q, model.random_point(manifold, stream))
-            if (found := is_usable(q)).all():
-                return q
+            if (found := self._is_usable(q)).all():
+                return
         raise InputError(
             f"the potential or its gradient is not finite at {_START_ATTEMPTS} random starts: "
             "give init"
         )
 
-    def advance(self, first: int, count: int, setting: Setting) -> Batch:
-        self._advance.launch((self._request.seed, first, *setting), self._fields, count)
-        potential, *outcome = self._grid.download(self._fields["records"], count).T
-        draws = self._grid.download(self._fields["draws"], count).swapaxes(0, 1)
-        return Batch(Outcome(*outcome), potential, {"potential": potential}, draws)
-
     def example(self) -> Batch:
-        potential = self._grid.download(self._fields["potential"]).T
-        outcome = model.blank_outcome(self._request.chains)
-        return Batch(outcome, potential, {"potential": potential}, self.points()[None])
+        records = np.zeros((1 + len(Outcome._fields) + len(self._stats), 1, self._request.chains))
+        return self._batch(records, self.present()[None])
 
     def measure(self, batch: Batch) -> dict[str, Array]:
         assert batch.draws is not None
-        points = batch.draws.reshape(-1, *self._system.manifold.shape)
-        shape = batch.potential.shape
+        points, shape = batch.draws.reshape(-1, *self._manifold.shape), batch.potential.shape
         return {name: f(points).reshape(shape) for name, f in self._observables.items()}
+
+    def forces(self) -> Array:
+        return self._evaluate()[1]
+
+    def copy_from(self, chains: Array) -> None:
+        """Move each chain to the point of the one with that number."""
+        self._is_usable(self.present()[chains])
+
+    def first_potential(self) -> Array:
+        return on_host(self._evaluate()[0][:1])
+
+    def check_precision(self) -> None:
+        for term in self._system.terms:
+            if isinstance(given := term.value_and_gradient, Given):
+                given.check_precision(on_host(self._evaluate()[0]))
 
     def meters(self) -> list[model.Meter]:
         return []
 
-    def stored(self) -> Array:
-        return self.points()
-
     def points(self) -> Array:
-        return self._grid.download(self._fields["q"])[:, 0]
+        return on_host(self.present())
+
+    stored = points
+
+
+class CompiledChains(PointChains):
+    def __init__(self, system: PointSystem, request: Request) -> None:
+        super().__init__(system, request)
+        device = request.device
+        device = device.for_chains(request.chains) if hasattr(device, "for_chains") else device
+        self._grid = grid = Grid(device, request.chains)
+        point = plain_codec(model.point_spec(system.manifold))
+        record = Codec(1 + len(Outcome._fields) + len(self._stats))
+        per_draw = (point.size + record.size) * request.chains
+        self.batch_size = min(max(_NUMBERS_PER_BATCH // per_draw, 1), _MAX_BATCH)
+        self._fields = {
+            **{name: grid.field(point) for name in ("q", "p", "force")},
+            "potential": grid.field(plain_codec(Spec())),
+            "draws": grid.field(point, self.batch_size),
+            "records": grid.field(record, self.batch_size),
+        }
+        grid.check_memory()
+        self._fields["positions"] = grid.positions
+        self._state = [At("q"), At("potential"), At("p")][: 2 + request.keeps_momenta]
+        row = Row([At("q")], [At("potential"), At("force")])
+        self._evaluation = grid.sweep(Stencil(system.potential_and_force, [row]))
+        self._sweeps: dict[tuple[int, ...], Sweep] = {}
+
+    def _sweep(self, masses: Masses | None) -> Sweep:
+        """Masses reach a kernel at run time, so only another kind of them needs another."""
+        ranks, members = tuple(x.ndim for x in masses.arrays) if masses else (), len(self._state)
+
+        def transition(*args: Array) -> tuple[Array, ...]:
+            position, row, seed, first, *numbers = args[members : members + 9]
+            operators = iter(args[members + 9 :])
+            own = [
+                Mass(*(_operator(next(operators), rank) for _ in Mass._fields)) for rank in ranks
+            ]
+            state, record = self._transition(
+                self._system.with_masses(own),
+                Setting(*numbers),
+                State(*args[:members]),
+                Stream(seed, position[..., 0], first + row),
+            )
+            return *state[:members], state.q, np.stack(np.broadcast_arrays(*record), axis=-1)
+
+        if ranks not in self._sweeps:
+            rows = [
+                Row(
+                    [*self._state, At("positions")],
+                    [*self._state, At("draws", i), At("records", i)],
+                    [i],
+                )
+                for i in range(self.batch_size)
+            ]
+            self._sweeps[ranks] = self._grid.sweep(Stencil(transition, rows))
+        return self._sweeps[ranks]
+
+    def _read(self, name: str, elements: int | None = None) -> Array:
+        read = self._grid.gather if self._request.stays_on_gpu else self._grid.download
+        return read(self._fields[name], elements)
+
+    def _place(self, q: Array) -> None:
+        if self._request.stays_on_gpu:
+            self._grid.scatter(self._fields["q"], on_gpu(q)[:, None])
+        else:
+            self._grid.upload(self._fields["q"], on_host(q)[:, None])
+
+    def _evaluate(self) -> tuple[Array, Array]:
+        self._evaluation(**self._fields)
+        return self._read("potential")[:, 0], self._read("force")[:, 0]
+
+    def present(self) -> Array:
+        return self._read("q")[:, 0]
+
+    def advance(self, first: int, count: int, setting: Setting) -> Batch:
+        length, steps, jitter, allowance, persistence, masses = setting
+        numbers = (float(length), steps, float(jitter), float(allowance), float(persistence))
+        operators = [
+            x[()] for mass in (masses.operators if masses else ()) for x in map(np.asarray, mass)
+        ]
+        parameters = (self._request.seed, first, *numbers, *operators)
+        self._sweep(masses).launch(parameters, self._fields, count)
+        records = self._grid.download(self._fields["records"], count).T
+        return self._batch(records, self._read("draws", count).swapaxes(0, 1))
+
+    def memory(self) -> dict[str, Array]:
+        return {"p": self._grid.download(self._fields["p"])} if self._request.keeps_momenta else {}
+
+    def recall(self, memory: Mapping[str, Array]) -> None:
+        if "p" in memory:
+            self._grid.upload(self._fields["p"], memory["p"])
+
+
+def _operator(given: Any, rank: int) -> Array:
+    return np.stack(list(given)) if rank == 1 else given
+
+
+class ArrayChains(PointChains):
+    """Python makes each step, on NumPy's or CuPy's arrays of all the chains."""
+
+    def __init__(self, system: PointSystem, request: Request, uses_gpu: bool) -> None:
+        super().__init__(system, request)
+        grid = Grid(request.device, request.chains)
+        grid.field(plain_codec(model.point_spec(system.manifold)), _WORKING_COPIES)
+        grid.check_memory()
+        self._moved: Callable[[Any], Any] = on_gpu if uses_gpu else on_host
+        self._chain_numbers = self._moved(np.arange(request.chains))
+        self._state = State(None, None)
+        self._weighted: tuple[Masses | None, PointSystem] = (None, system)
+
+    def _place(self, q: Array) -> None:
+        q, p = self._moved(q), self._state.p
+        self._state = State(
+            q, None, np.zeros_like(q) if p is None and self._request.keeps_momenta else p
+        )
+
+    def _evaluate(self) -> tuple[Array, Array]:
+        potential, force = self._system.potential_and_force(self._state.q)
+        self._state = self._state._replace(potential=potential)
+        return potential, force
+
+    def present(self) -> Array:
+        return self._state.q if self._request.stays_on_gpu else on_host(self._state.q)
+
+    @np.errstate(all="ignore")
+    def advance(self, first: int, count: int, setting: Setting) -> Batch:
+        if setting.masses is not self._weighted[0]:
+            operators = self._moved(setting.masses.operators) if setting.masses else ()
+            self._weighted = (setting.masses, self._system.with_masses(operators))
+        stream = Stream(self._request.seed, self._chain_numbers, first)
+        self._state, record = self._transition(self._weighted[1], setting, self._state, stream)
+        zeros = np.zeros_like(self._state.potential)
+        records = on_host(np.stack([zeros + member for member in record]))
+        return self._batch(records[:, None], self.present()[None])
+
+    def memory(self) -> dict[str, Array]:
+        return {"p": on_host(self._state.p)[:, None]} if self._request.keeps_momenta else {}
+
+    def recall(self, memory: Mapping[str, Array]) -> None:
+        if "p" in memory:
+            self._state = self._state._replace(p=self._moved(memory["p"][:, 0]))
 
 
 def _batched(
@@ -201,41 +311,5 @@ def _batched(
     try:
         traced = faithful(lambda q: function(manifold.to_user(q)), model.example_point(manifold))
     except Exception:
-        return lambda points: model.observe(name, function, manifold, points.copy())
-    return lambda points: model.as_observable(name, np.asarray(traced(points)))
-
-
-class PointBench:
-    def __init__(self, system: PointSystem, request: Request) -> None:
-        self._system, self._moves = system, request.moves
-        self._grid = grid = Grid(system.device(request), _BENCH_WIDTH)
-        codec = plain_codec(model.point_spec(system.manifold))
-        self._fields = {name: grid.field(codec) for name in Trip._fields[:3]}
-        self._fields |= {name: grid.field(plain_codec(Spec())) for name in Trip._fields[3:]}
-        row = Row([At("q"), At("p")], [At(name) for name in Trip._fields])
-        self._sweep = grid.sweep(Stencil(self._trip, [row]))
-
-    def _trip(self, q: Array, p: Array, dt: Array, steps: Array) -> Trip:
-        system = self._system
-        energy = (system.potential(q), system.kinetic_energy(q, p))
-        path = trajectory(system, self._moves, q, p, dt, steps)
-        return Trip.of(conclude(system, energy, path), path.q)
-
-    def potential(self, q: Array) -> Array:
-        return self._system.potential(q[:, 0])
-
-    def force(self, q: Array) -> Array:
-        return self._system.force(q[:, 0], range(len(self._system.terms)))[:, None]
-
-    def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip:
-        def launch(*start: Array) -> Sequence[Array]:
-            for name, values in zip("qp", start, strict=True):
-                self._grid.upload(self._fields[name], values)
-            self._sweep(dt, steps, **self._fields)
-            return [self._grid.download(field)[:, 0] for field in self._fields.values()]
-
-        if isinstance(self._grid.device, Direct):
-            trip: Sequence[Array] = self._trip(q[:, 0], p[:, 0], dt, steps)
-        else:
-            trip = model.in_batches(launch, _BENCH_WIDTH, q, p)
-        return Trip._make([*(state[:, None] for state in trip[:3]), *trip[3:]])
+        return lambda points: model.observe(name, function, manifold, on_host(points).copy())
+    return lambda points: model.as_observable(name, np.asarray(traced(on_host(points))))

@@ -26,6 +26,8 @@ class Purpose(IntEnum):
     LENGTH = 3
     HEAT_BATH = 4
     HEAT_BATH_ACCEPT = 5
+    DOUBLING = 6
+    STATE = 7
 
 
 def philox(counter: tuple[Array, ...], key: tuple[Array, Array]) -> tuple[Array, ...]:
@@ -64,7 +66,11 @@ class Stream(NamedTuple):
         return _unit_interval(a, b), _unit_interval(c, d)
 
     def uniform(self, purpose: Purpose, index: Array = 0) -> Array:
-        return self._pairs(purpose, np.expand_dims(index, -1))[0][..., 0]
+        return self.uniforms(purpose, index)[0]
+
+    def uniforms(self, purpose: Purpose, index: Array) -> tuple[Array, Array]:
+        u, v = self._pairs(purpose, np.expand_dims(index, -1))
+        return u[..., 0], v[..., 0]
 
     def normals(self, purpose: Purpose, count: int, element: Array = 0) -> Array:
         """`count` standard normal variates for one element of a site, by Box and Muller's map."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,23 +11,35 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError
+from gaugehmc.jit import Direct
+from gaugehmc.jit.direct import HostMemory
+from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler.given_gradient import ValueAndGrad, given_term
+from gaugehmc.sampler.masses import Fourier
+from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.model import (
     Bench,
-    Chains,
     Profile,
     Request,
     example_point,
     point_spec,
     require_manifold,
 )
-from gaugehmc.sampler.points import PointBench, PointChains, PointSystem, Term
+from gaugehmc.sampler.point_bench import PointBench
+from gaugehmc.sampler.point_system import PointSystem, Term
+from gaugehmc.sampler.points import ArrayChains, CompiledChains, PointChains
+from gaugehmc.sampler.schemes import Schedule
 from manifolds import tracing
+from manifolds.mass import leaves, with_masses
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Function
 
 MAX_TRACED_SIZE = 2048
 """Real numbers in the largest point that is traced. Compile time grows faster than this number."""
+MANY_CHAINS = 32
+"""From here on the default is HMC, whose chains stay in step and which has draws enough to tune."""
+_MANY_DIMENSIONS = 200
 _SLOW_TO_COMPILE = 8000
 _DIRECT_NANOSECONDS = 30.0
 
@@ -40,21 +53,21 @@ class Target:
     potentials is their sum, with the slowest first for a nested integrator.
 
     `value_and_grad` takes an array of points, one for each chain, and returns their potentials and
-    gradients (∂/∂Re + i ∂/∂Im for complex points). It runs on NumPy arrays, and is not traced.
+    gradients (∂/∂Re + i ∂/∂Im for complex points). It is not traced. It gets NumPy arrays, or
+    CuPy ones on the device "cuda".
     """
 
     default_warmup = 500
     # A fixed length can resonate with a nearly Gaussian target.
-    default_jitter = 0.3
+    default_jitter = 0.5
     boundaries = "none"
-    identity: dict[str, Any] | None = None
 
     def __init__(
         self,
         manifold: Manifold,
         potential: Potential | Sequence[Potential] | None = None,
         *,
-        value_and_grad: Callable[[Array], tuple[Array, Array]] | None = None,
+        value_and_grad: ValueAndGrad | None = None,
     ) -> None:
         require_manifold(manifold)
         if (potential is None) == (value_and_grad is None):
@@ -76,66 +89,127 @@ class Target:
     def __repr__(self) -> str:
         return f"Target({self.manifold})"
 
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        """Of the space. The potential is known by its `readings`."""
+        if self.manifold.drift_info.exact is None:
+            return None
+        parts = list(leaves(self.manifold))
+        mass = [float(np.sum(x.space.mass)) for x in parts]
+        return {"theory": "target", "space": repr(self.manifold), "mass": mass}
+
+    @functools.cached_property
+    def _probes(self) -> Array:
+        """Generic points, off an implicit surface too, to tell one potential from another."""
+        points = np.stack([example_point(self.manifold, i) for i in range(4)])
+        wobble = np.cos(np.arange(points.size)).reshape(points.shape)
+        return self.manifold.project(points * (1 + 1e-3 * wobble))
+
+    @np.errstate(all="ignore")
+    def readings(self, points: Array | None = None, uses_gpu: bool = False) -> Array:
+        """The user's own functions at some points, as they are now and without tracing."""
+        points = self._probes if points is None else points
+        if not self.is_traced:
+            system = self.system()
+            return on_host(system.potential(on_gpu(points) if uses_gpu else points))
+        to_user = self.manifold.to_user
+        try:
+            values = [[np.squeeze(f(to_user(q.copy()))) for f in self._functions] for q in points]
+        except tracing.TraceError:
+            return self.system().potential(points)  # it uses something that only a trace has
+        return np.sum(values, axis=1) - self.manifold.log_measure(points)
+
+    def completed(self, method: Method | None, chains: int) -> Method:
+        method = method or (HMC() if chains >= MANY_CHAINS else NUTS())
+        if isinstance(method.mass, Fourier):
+            raise InputError("a Fourier mass needs a scalar field on a lattice")
+        # Fourth order pays only in many dimensions, and is wasted on a drift of second order.
+        is_large = (
+            self.degrees_of_freedom > _MANY_DIMENSIONS and self.manifold.drift_info.order >= 4
+        )
+        return method.with_integrator("omf4" if is_large else "leapfrog")
+
     def system(self) -> PointSystem:
         """The potential as it is now: it is traced anew, with any arrays that it has captured."""
-        build = self._traced_term if self.is_traced else self._given_term
-        terms = [build(function) for function in self._functions]
-        drift = traced_drift.trace_drift(self.manifold) if self.is_traced else None
+        if any(getattr(x.space, "is_stale", False) for x in leaves(self.manifold)):
+            raise InputError(
+                "the constraint has changed since Implicit traced it, perhaps through an array "
+                "that it uses: make the space again"
+            )
+        if not self.is_traced:
+            terms = [given_term(f, self.manifold, not i) for i, f in enumerate(self._functions)]
+            return PointSystem(self.manifold, terms)
+        terms = [self._traced_term(f, not i) for i, f in enumerate(self._functions)]
+        drift = traced_drift.trace_drift(self.manifold)
         return PointSystem(self.manifold, terms, drift)
 
-    def _traced_term(self, potential: Potential) -> Term:
-        spec = point_spec(self.manifold)
-        to_user = self.manifold.to_user
-        example = example_point(self.manifold)
-        value = tracing.faithful(
-            lambda q: tracing.real_number(potential(to_user(q))), example
-        ).inlined()
+    def _traced_term(self, potential: Potential, has_measure: bool) -> Term:
+        manifold, spec = self.manifold, point_spec(self.manifold)
+
+        def whole(q: Array) -> Array:
+            own = tracing.real_number(potential(manifold.to_user(q)))
+            return own - manifold.log_measure(q) if has_measure else own
+
+        value = tracing.faithful(whole, example_point(manifold)).inlined()
         if value.subroutine.size > _SLOW_TO_COMPILE:
             warnings.warn(
                 f"the potential unrolls to {value.subroutine.size} operations, and will be slow to "
                 "compile: sum over data with manifolds.tracing.sum_over, or give value_and_grad",
                 stacklevel=2,
             )
-        return Term(value, Function(tracing.grad(value), spec))
+        # A method needs only some of these.
+        gradient = functools.cache(lambda: Function(tracing.grad(value), spec))
+        both = functools.cache(lambda: Function(tracing.value_and_grad(value), spec))
+        return Term(value, lambda q: gradient()(q), lambda q: both()(q))
 
-    def _given_term(self, function: Callable[[Array], tuple[Array, Array]]) -> Term:
-        def checked(q: Array) -> tuple[Array, Array]:
-            batch = q.shape[: q.ndim - len(self.manifold.shape)]
-            if len(batch) != 1:
-                value, gradient = checked(q.reshape(-1, *self.manifold.shape))
-                return value.reshape(batch), gradient.reshape(q.shape)
-            result = function(self.manifold.to_user(q.copy()))
-            if not isinstance(result, tuple | list) or len(result) != 2:
-                raise InputError("value_and_grad must return a pair: the values and the gradients")
-            value, gradient = result
-            value, gradient = np.asarray(value), np.asarray(self.manifold.from_user(gradient))
-            if (value.shape, gradient.shape) != (batch, q.shape) or np.iscomplexobj(value):
-                raise InputError(
-                    f"value_and_grad must return real values of shape {batch} and gradients of "
-                    f"shape {q.shape}, not {value.dtype} {value.shape} and {gradient.shape}"
-                )
-            return value, gradient
+    def _way(self, system: PointSystem, request: Request) -> tuple[bool, bool]:
+        """Whether it is compiled and, if not, whether its arrays are on a GPU."""
+        is_gpu = not isinstance(request.device, HostMemory)
+        if isinstance(request.moves, Schedule) and system.traced_drift is not None:
+            return not isinstance(request.device, Direct), False
+        is_plain = isinstance(request.moves, Schedule) and not self.is_traced
+        if is_gpu and not (is_plain and self.manifold.drift_info.name.count("own") == 0):
+            traced_drift.python_device(request.device)
+        return False, is_gpu
 
-        return Term(lambda q: checked(q)[0], lambda q: checked(q)[1])
-
-    def start(self, request: Request, init: Any) -> Chains:
-        return PointChains(self.system(), request, init)
+    def start(self, request: Request, init: Any) -> PointChains:
+        system = self.system()
+        is_compiled, uses_gpu = self._way(system, request)
+        chains = (
+            CompiledChains(system, request)
+            if is_compiled
+            else ArrayChains(system, request, uses_gpu)
+        )
+        chains.load(init)
+        return chains
 
     def bench(self, request: Request) -> Bench:
-        return PointBench(self.system(), request)
+        system = self.system()
+        is_compiled, uses_gpu = self._way(system, request)
+        return PointBench(
+            system, request.moves, request.device if is_compiled else Direct(), uses_gpu
+        )
 
     def profile(self) -> Profile:
         if not self.is_traced:
             return Profile(_DIRECT_NANOSECONDS * (10 + point_spec(self.manifold).size), False)
         system: Any = self.system()
-        functions = [system.traced_drift, *(term.gradient for term in system.terms)]
+        cost = 3 * sum(traced_drift.nanoseconds(term.value) for term in system.terms)
         is_smooth = traced_drift.are_smooth(term.value for term in system.terms)
-        return Profile(sum(map(traced_drift.nanoseconds, functions)), is_smooth)
+        return Profile(cost + traced_drift.nanoseconds(system.traced_drift), is_smooth)
+
+    def _on(self, manifold: Manifold) -> Target:
+        other = copy.copy(self)
+        other.manifold = manifold
+        return other
+
+    def with_mass_of(self, method: Method) -> Target:
+        return self._on(
+            with_masses(self.manifold, method.masses.operators if method.masses else ())
+        )
 
     def with_exact_drift(self) -> Target:
-        other = copy.copy(self)
-        other.manifold = self.manifold.with_exact_drift()
-        return other
+        return self._on(self.manifold.with_exact_drift())
 
     def shrunk(self, degrees_of_freedom: int) -> Target:
         return self

@@ -82,7 +82,7 @@ def trace_drift(manifold: Manifold) -> Function | None:
 def python_device(asked_for: Device) -> Device:
     if not isinstance(asked_for, HostMemory):
         raise InputError(
-            "value_and_grad, an integrator that is a function, and a drift that cannot be traced "
+            "an integrator that is a function, and a drift of your own that is not traced, "
             "run on the CPU only"
         )
     return Direct()

@@ -1,4 +1,4 @@
-"""Warm-up: thermalise from any start, tune the step size, then freeze it.
+"""Warm-up on a lattice: thermalise from any start, tune the step size, then freeze it.
 
 Far from equilibrium ΔH grows with the volume, and on a large lattice the accept test would refuse
 every proposal. So the first stage forgives any ΔH that is small for each degree of freedom. The
@@ -14,12 +14,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from gaugehmc.sampler.hmc import HMC, Moves, Outcome, Setting
+from gaugehmc.sampler.hmc import Moves, Outcome, Setting
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampler.model import Batch, Model
 from manifolds.protocol import Failure
+from manifolds.tracing import Array
 
 MAX_TUNED_STEPS = 1024
 
@@ -88,11 +91,15 @@ class Warmup:
             )
         total = model.default_warmup if trajectories is None else trajectories
         doublings = _MAX_DOUBLINGS if trajectories is None else 0
+        self.arrays: dict[str, Array] = {}
         self.state = WarmupState(total - total // 2, total // 2, doublings, self._first_log_step)
 
     @property
     def is_over(self) -> bool:
         return self.state.done >= self.state.planned
+
+    def restore(self, state: dict[str, Any], arrays: dict[str, Array]) -> None:
+        self.state = WarmupState(**state)
 
     def _wanted_length(self, step: float) -> float:
         if self._method.length is not None:

@@ -13,16 +13,20 @@ import numpy as np
 
 from gaugehmc.errors import InputError, positive_number, whole_number
 from gaugehmc.jit import Device, open_device
+from gaugehmc.jit.direct import HostMemory
+from gaugehmc.jit.gpu_arrays import on_host
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.progress import progress_report
 from gaugehmc.run import Run
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Model, Observables, Request, as_numbers, checked_arguments
+from gaugehmc.sampler.target import Target
 from gaugehmc.sampling.job import Job
 from gaugehmc.sampling.plan import HEAT_BATH_STAND_IN, Plan
 from gaugehmc.sampling.stopping import Clock
 from gaugehmc.storage.configurations import Archive, names_a_file, read_start
 from gaugehmc.storage.directory import RunWriter
+from gaugehmc.storage.history import parts_of
 
 
 def sample(
@@ -32,13 +36,14 @@ def sample(
     warmup: int | None = None,
     chains: int = 1,
     seed: int | None = None,
-    method: HMC | HeatBath | None = None,
+    method: Method | HeatBath | None = None,
     init: Any = None,
     observables: Observables | None = None,
     measure: Any = None,
     thermalise: int = 0,
     device: str | Device = "cpu",
     threads: int | None = None,
+    draws_on_gpu: bool = False,
     out: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
     save_format: str = "npy",
@@ -51,7 +56,7 @@ def sample(
         draws: Trajectories kept in each chain.
         warmup: Trajectories before those. Left out, it goes on until the action stops drifting.
         seed: Left out, one is drawn and recorded. It fixes the chains, whatever the threads.
-        method: What `HMC(...)` leaves out is tuned in warm-up, then frozen.
+        method: What `HMC(...)` or `NUTS(...)` leaves out is tuned in warm-up, then frozen.
         init: One state, or one for each chain. A lattice also takes "cold" (its default) or "hot",
             and a gauge theory the path of a gauge file or of a run directory.
         observables: Named functions that give a real number for one point or one whole field.
@@ -59,17 +64,18 @@ def sample(
         thermalise: For a gauge theory: heat-bath updates before the warm-up.
         device: "cpu", "cuda", or "numpy", which compiles nothing and is slow.
         threads: Left out, all the cores that this process may use.
-        out: A run directory. A lattice run that it already holds is resumed or extended.
+        draws_on_gpu: Keep the draws of a `Target` on the card, as a CuPy array.
+        out: A run directory. A run that it already holds is resumed or extended.
         save_every: Keep every n-th field of a lattice in the run directory, in `save_format`.
         wall_time: In seconds. The run saves and returns before then, finished or not.
         progress: Left out, progress is shown if standard error is a terminal.
     """
     clock = Clock(None if wall_time is None else positive_number("wall_time", wall_time))
     heat_bath = method if isinstance(method, HeatBath) else None
-    hmc, observables, seed = checked_arguments(
-        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed
-    )
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
+    hmc, observables, seed = checked_arguments(
+        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed, chains
+    )
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     thermalise = whole_number("thermalise", thermalise, 0)
     if not (out is None or isinstance(out, str | os.PathLike)):
@@ -82,14 +88,19 @@ def sample(
     plan = Plan(target, hmc, heat_bath, thermalise, warmup, chains, observables, measure)
     archive = None if save_every is None else Archive(target, out, save_every, save_format)
     moves, opened = hmc.moves(target.term_count), open_device(device, threads)
+    uses_gpu = not isinstance(opened, HostMemory)
+    if draws_on_gpu and not (
+        uses_gpu and isinstance(target, Target) and not parts_of(target.manifold)
+    ):
+        raise InputError("draws_on_gpu needs device='cuda', and a Target whose space is no Product")
 
     with contextlib.ExitStack() as stack:
         writer = None if out is None else stack.enter_context(contextlib.closing(RunWriter(out)))
         if seed is None:
             seed = writer.stored("seed") if writer and writer.manifest else secrets.randbits(53)
         init, start = _start(target, init, writer)
-        request = Request(opened, chains, seed, moves, observables)
-        job = Job(plan, request, plan.settings(seed, start), draws, writer, archive)
+        request = Request(opened, chains, seed, moves, observables, hmc, bool(draws_on_gpu))
+        job = Job(plan, request, plan.settings(seed, start, uses_gpu), draws, writer, archive)
         job.start(init)
         del init  # a field from a file is as large as the state
         if writer:
@@ -108,10 +119,12 @@ def _start(target: Model, init: Any, writer: RunWriter | None) -> tuple[Any, str
                 return None, stored
         values, words = _start(target, read_start(target, init), writer)
         is_stored = words and stored.startswith(words)
-        return values, stored if is_stored else f"{words} from {Path(init).name}"
+        return values, stored if is_stored else words and f"{words} from {Path(init).name}"
     if init is None or isinstance(init, str):
-        return init, "cold" if init is None else init.strip().lower()
+        return init, ("cold" if init is None else init.strip().lower()) if writer else None
+    values = as_numbers(init, target.manifold)
     if writer is None:
-        return init, None
-    values = np.ascontiguousarray(as_numbers(init, target.manifold))
-    return init, "sha256:" + hashlib.sha256(values.data).hexdigest()
+        return values, None
+    return values, "sha256:" + hashlib.sha256(
+        np.ascontiguousarray(on_host(values)).data
+    ).hexdigest()

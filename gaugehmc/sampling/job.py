@@ -12,12 +12,14 @@ import numpy as np
 
 from gaugehmc.checks.gate import Gate
 from gaugehmc.errors import InputError
+from gaugehmc.jit.gpu_arrays import on_host
 from gaugehmc.lattice.gauge.chains import GaugeChains
 from gaugehmc.progress import Report
 from gaugehmc.run import Run
+from gaugehmc.sampler.adaptation import warmup_for
 from gaugehmc.sampler.hmc import Setting
 from gaugehmc.sampler.model import Batch, Meter, Request, point_spec
-from gaugehmc.sampler.warmup import Warmup, WarmupState
+from gaugehmc.sampler.points import PointChains
 from gaugehmc.sampling.plan import Plan
 from gaugehmc.sampling.stopping import Clock
 from gaugehmc.storage import directory
@@ -41,22 +43,25 @@ class Job:
     ) -> None:
         self._plan, self._request, self._settings, self._draws = plan, request, settings, draws
         self._writer, self._archive = writer, archive
-        self._gate = Gate(plan.target, plan.hmc, request.device, request.seed)
-        self._warmup = Warmup(plan.target, plan.hmc, request.moves, plan.warmup)
+        self._gate = Gate(plan.target, plan.method, request.device, request.seed)
+        self._warmup = warmup_for(plan.target, plan.method, request.moves, plan.warmup)
         self._thermalised = 0
 
     def start(self, init: Any) -> None:
         """Everything that can be refused is refused here, before the first trajectory."""
-        writer, earlier = self._writer, None
+        writer, earlier, memory = self._writer, None, {}
         if writer and writer.manifest:
             writer.check_same_run(self._settings)
             with directory.reading(writer.path):
-                self._warmup.state = WarmupState(**writer.manifest["warmup"])
+                memory = directory.read_memory(writer.path, writer.manifest)
+                tuning = {name: x for name, x in memory.items() if name != "p"}
+                self._warmup.restore(writer.manifest["warmup"], tuning)
                 self._thermalised = int(writer.manifest["thermalised"])
                 earlier = directory.read_columns(writer.path, writer.manifest)
                 state = directory.read_state(writer.path, writer.manifest)
             init = init if state is None else state
         self._chains = chains = self._plan.start(self._request, init)
+        chains.recall(memory)
         self._meters: list[Meter] = [] if self._plan.heat_bath else list(chains.meters())
         if isinstance(chains, GaugeChains):
             self._meters += chains.measurement_meters()
@@ -99,17 +104,23 @@ class Job:
             warmup.update(batch)
             report("warm-up", state.done, state.planned, accepted.including(batch))
             yield
+        if isinstance(self._chains, PointChains):
+            self._chains.check_precision()
         self._pass_gate()
         yield from self._draw(report)
 
     def _draw(self, report: Report) -> Iterator[None]:
         chains, history, accepted = self._chains, self._history, _RunningMean()
         method, warmup, count = self._warmup.tuned(), self._warmup.state.done, 1
-        setting = Setting(method.length, method.steps, method.jitter)
+        setting = method.setting()
         forces = 0 if self._plan.heat_bath else self._request.moves.force_evaluations(setting.steps)
         while history.length < self._draws:
             began = time.perf_counter()
-            batch = self._advance(warmup + history.length, count, setting)
+            done = warmup + history.length
+            # There are no momenta to keep before the first trajectory.
+            batch = self._advance(
+                done, count, setting if done else setting._replace(persistence=0.0)
+            )
             seconds = time.perf_counter() - began
             history.append(self._columns(batch, forces, seconds))
             for meter in self._meters:
@@ -140,7 +151,9 @@ class Job:
         own = self._chains.measure(batch)
         if taken := own.keys() & batch.observables.keys():
             raise InputError(f"the observable {min(taken)!r} is built in: give yours another name")
-        return columns_of(batch, {**batch.observables, **own}, forces, seconds)
+        return columns_of(
+            batch, {**batch.observables, **own}, forces, seconds, self._plan.target.manifold
+        )
 
     def _record(self) -> dict[str, Any]:
         return {
@@ -153,7 +166,8 @@ class Job:
 
     def _commit(self, state: Array | None) -> None:
         if self._writer:
-            self._writer.commit(self._record(), self._history, state)
+            memory = on_host(self._warmup.arrays) | self._chains.memory()
+            self._writer.commit(self._record(), self._history, state, memory)
 
 
 class _RunningMean:

@@ -6,6 +6,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge import measurements
 from gaugehmc.lattice.gauge.chains import GaugeChains
@@ -13,8 +15,9 @@ from gaugehmc.lattice.gauge.groups import family_of
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.lattice.gauge.observables import has_geometric_charge
 from gaugehmc.lattice.gauge.theory import GaugeTheory
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Chains, Model, Observables, Request
+from gaugehmc.sampler.target import Target
 from gaugehmc.storage.history import parts_of
 
 HEAT_BATH_STAND_IN = HMC(integrator="leapfrog", steps=1, length=1.0)
@@ -24,7 +27,7 @@ HEAT_BATH_STAND_IN = HMC(integrator="leapfrog", steps=1, length=1.0)
 @dataclass(frozen=True)
 class Plan:
     target: Model
-    hmc: HMC
+    method: Method
     heat_bath: HeatBath | None
     """If there is one, it makes every update."""
     thermalise: int
@@ -56,7 +59,7 @@ class Plan:
         heat_bath = self.heat_bath or (HeatBath() if self.thermalise else None)
         return GaugeChains(self.target, request, self.measurements, heat_bath).started(init)
 
-    def settings(self, seed: int, start: str | None) -> dict[str, Any]:
+    def settings(self, seed: int, start: str | None, uses_gpu: bool) -> dict[str, Any]:
         """As a run directory stores them. All but "about" must agree for a run to go on."""
         target = self.target
         about: dict[str, Any] = {"target": repr(target), "terms": ["the action"]}
@@ -68,10 +71,15 @@ class Plan:
             about["links"] = {"family": family_of(group), "colours": group.n, "twist": target.twist}
             for i, wanted in enumerate(self.measurements):
                 measured[str(i)] = measurements.as_json(wanted, target.lattice)
+        is_stored = start is not None
+        readings = (
+            target.readings(None, uses_gpu) if is_stored and isinstance(target, Target) else []
+        )
         return {
             "about": about,
             "physics": target.identity,
-            "method": (self.heat_bath or self.hmc).as_json(),
+            "readings": [float(x) if np.isfinite(x) else None for x in readings],
+            "method": (self.heat_bath or self.method).as_json(),
             "thermalise": self.thermalise,
             "warmup": self.warmup,
             "chains": self.chains,

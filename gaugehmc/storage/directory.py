@@ -13,6 +13,7 @@ import json
 import math
 import os
 import types
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -37,6 +38,7 @@ _DAMAGE = (
     AttributeError,
     ArithmeticError,
     EOFError,
+    zipfile.BadZipFile,
     FileNotFoundError,
 )
 
@@ -52,8 +54,12 @@ def _durably(path: Path, mode: str) -> Iterator[IO[bytes]]:
 
 
 def save_array(path: Path, array: Array) -> None:
+    """Or a dict of them, as NumPy's archive."""
     try:
         with _durably(path, "wb") as file:
+            if isinstance(array, dict):
+                np.savez(file, **array)
+                return
             # Given a real file, NumPy writes through C, and misses a disk that fills at the end.
             np.save(types.SimpleNamespace(write=file.write), array)
     except OSError:
@@ -147,6 +153,14 @@ def read_state(path: Path, manifest: Manifest) -> Array | None:
     return np.load(path / _state_name(manifest), mmap_mode="c", allow_pickle=False)
 
 
+def read_memory(path: Path, manifest: Manifest) -> dict[str, Array]:
+    """The other arrays of a checkpoint."""
+    if not manifest["has_memory"]:
+        return {}
+    with np.load((path / _state_name(manifest)).with_suffix(".npz"), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
 def load(out: str | os.PathLike[str]) -> Run:
     """The run in a directory, as of its last checkpoint. It may still be going on."""
     path = Path(out)
@@ -188,7 +202,8 @@ class RunWriter:
         with reading(path):
             # A run that kept nothing, and cannot go on, is no loss.
             if self.manifest and not (
-                self.manifest["trajectories"] or self.manifest["settings"]["physics"]
+                self.manifest["trajectories"]
+                or (self.manifest["has_state"] and self.manifest["settings"]["physics"])
             ):
                 self.manifest = None
 
@@ -204,9 +219,10 @@ class RunWriter:
             stored, wanted = _flattened(self.manifest["settings"]), _flattened(settings)
         if settings["physics"] is None:
             raise InputError(
-                f"{self.path} already holds a run, and one of a Target, a FieldTheory "
+                f"{self.path} already holds a run, and one of a FieldTheory "
                 "or your own drift cannot go on"
             )
+        now, then = (np.array(x.pop("readings", None) or [], float) for x in (wanted, stored))
         for key in wanted | stored:
             # "about" only describes the physics, in words that may change.
             if not key.startswith("about.") and stored.get(key) != wanted.get(key):
@@ -214,6 +230,11 @@ class RunWriter:
                     f"{self.path} holds a run with {key.removeprefix('physics.')} = "
                     f"{stored.get(key)!r}, not {wanted.get(key)!r}: choose another directory"
                 )
+        if not np.allclose(now, then, rtol=1e-11, atol=1e-11, equal_nan=True):
+            raise InputError(
+                f"{self.path} holds a run of another potential, or of other data: "
+                "choose another directory"
+            )
 
     def close(self) -> None:
         self._lock.release()
@@ -223,7 +244,13 @@ class RunWriter:
                 for folder in self._created:
                     folder.rmdir()
 
-    def commit(self, record: Mapping[str, Any], history: History, state: Array | None) -> None:
+    def commit(
+        self,
+        record: Mapping[str, Any],
+        history: History,
+        state: Array | None,
+        memory: dict[str, Array],
+    ) -> None:
         """Store the whole history so far, of which only the new rows are written."""
         manifest = {
             "format": FORMAT,
@@ -236,14 +263,17 @@ class RunWriter:
                 for name, x in history.columns.items()
             ],
             "has_state": state is not None,
+            "has_memory": state is not None and bool(memory),
         }
         with writing(self.path):
-            self._write(manifest, history.columns, state)
+            self._write(manifest, history.columns, state, memory)
 
-    def _write(self, manifest: Manifest, columns: Columns, state: Array | None) -> None:
+    def _write(
+        self, manifest: Manifest, columns: Columns, state: Array | None, memory: dict[str, Array]
+    ) -> None:
         if self.manifest is None:
             # First of all, so that a directory with any data in it always has a manifest.
-            self._publish({**manifest, "trajectories": 0, "has_state": False})
+            self._publish({**manifest, "trajectories": 0, "has_state": False, "has_memory": False})
         assert self.manifest is not None
         for i, (column, values) in enumerate(
             zip(manifest["columns"], columns.values(), strict=True)
@@ -257,12 +287,14 @@ class RunWriter:
         if state is not None and not is_stored:
             self._remove_states(but=_state_name(self.manifest))
             save_array(self.path / state_name, state)
+            if memory:
+                save_array((self.path / state_name).with_suffix(".npz"), memory)
         self._publish(manifest)
         self._remove_states(but=state_name)
 
     def _remove_states(self, but: str) -> None:
-        for old in self.path.glob("state-*.npy"):
-            if old.name != but and old.stem.removeprefix("state-").isdigit():
+        for old in self.path.glob("state-*.np[yz]"):
+            if old.stem != Path(but).stem and old.stem.removeprefix("state-").isdigit():
                 old.unlink()
 
     def _publish(self, manifest: Manifest) -> None:

@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError
+from gaugehmc.jit.gpu_arrays import bare
 from gaugehmc.jit.memory import free_host_memory
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.run import Run
-from gaugehmc.sampler.hmc import HMC
+from gaugehmc.sampler.hmc import DIVERGENCE
+from gaugehmc.sampler.methods import HMC, NUTS
 from gaugehmc.sampler.model import Batch, Meter, Period
 from manifolds.product import Product
 from manifolds.protocol import Failure, Manifold
 from manifolds.tracing import Array
 
-DIVERGENCE = 1000.0
-"""A ΔH beyond this means that the integration has left the true path."""
+_STAT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(["accepted", "divergent", "non_finite", "reached_max_depth"], bool),
+    **dict.fromkeys(["force_evaluations", "failure", "solver_iterations", "tree_depth"], np.int64),
+}
 
 Columns = dict[str, Array]
 """Arrays with the axes (trajectory, chain, …), named `stats/…`, `observables/…` or `draws`.
@@ -28,26 +32,32 @@ Columns = dict[str, Array]
 """
 
 
-def columns_of(
-    batch: Batch, observables: Mapping[str, Array], forces: int, seconds: float
-) -> Columns:
+def stats_of(batch: Batch, forces: int) -> dict[str, Array]:
     outcome = batch.outcome
     stats = {
         "delta_h": outcome.delta_h,
-        "accepted": outcome.accepted != 0,
+        "accepted": outcome.accepted,
         "divergent": (outcome.delta_h > DIVERGENCE) & (outcome.failure == 0),
         "non_finite": np.isinf(outcome.delta_h) & (outcome.failure == 0),
-        "force_evaluations": np.full(outcome.delta_h.shape, forces, np.int64),
+        "force_evaluations": np.full(outcome.delta_h.shape, forces),
         "length": outcome.length,
-        "failure": np.minimum(outcome.failure, Failure.OTHER).astype(np.int64),
-        "solver_iterations": outcome.iterations.astype(np.int64),
-        "log_jacobian": outcome.log_jacobian.astype(float),
+        "failure": np.minimum(outcome.failure, Failure.OTHER),
+        "solver_iterations": outcome.iterations,
+        "log_jacobian": outcome.log_jacobian,
+        **batch.stats,
     }
+    return {name: x.astype(_STAT_TYPES.get(name, float), copy=False) for name, x in stats.items()}
+
+
+def columns_of(
+    batch: Batch, observables: Mapping[str, Array], forces: int, seconds: float, manifold: Manifold
+) -> Columns:
+    outcome, stats = batch.outcome, stats_of(batch, forces)
     count = len(outcome.delta_h)
     return {
         **{f"stats/{name}": values for name, values in stats.items()},
         **{f"observables/{name}": values for name, values in observables.items()},
-        **({} if batch.draws is None else {"draws": batch.draws}),
+        **({} if batch.draws is None else {"draws": manifold.values(batch.draws)}),
         "seconds": np.full(count, seconds / max(count, 1)),
     }
 
@@ -69,7 +79,13 @@ class History:
                 f"{capacity} draws would need {needed / 1e9:.3g} GB of memory, "
                 f"and {free / 1e9:.3g} GB is free"
             )
-        self._room = {name: np.empty(shape, rows[name][1]) for name, shape in shapes.items()}
+        # Draws may be kept on a GPU.
+        self._room = {
+            name: np.empty_like(
+                example.get(name, example["seconds"]), rows[name][1], "C", shape=shape
+            )
+            for name, shape in shapes.items()
+        }
         self._filled = dict.fromkeys(shapes, 0)
 
     @property
@@ -94,7 +110,7 @@ def parts_of(manifold: Manifold) -> list[Any] | None:
     return [
         [name, parts_of(part), []]
         if isinstance(part, Product)
-        else [name, np.dtype(part.dtype).str, list(part.shape)]
+        else [name, np.dtype(part.dtype).str, list(part.values(part.origin).shape)]
         for name, part in manifold.parts.items()
     ]
 
@@ -119,16 +135,22 @@ def as_run(columns: Columns, record: Mapping[str, Any], final: Array) -> Run:
         own = (name for name in columns if name.startswith(prefix))
         return {name.removeprefix(prefix): columns[name].swapaxes(0, 1) for name in own}
 
+    draws = group("draws").get("")
+    if draws is not None:
+        # A target's stored state is in the coordinates of its chart.
+        final = bare(draws[:, -1].copy()) if draws.shape[1] else None
     return Run(
         settings=settings,
-        method=HeatBath(method["overrelaxation"]) if "kind" in method else HMC.from_json(method),
+        method=HeatBath(method["overrelaxation"])
+        if method["kind"] == "heat bath"
+        else (NUTS if method["kind"] == "nuts" else HMC).from_json(method),
         warmup=record["warmup"]["done"],
         planned=record["planned"],
         observables=group("observables/"),
         stats=group("stats/"),
         measurements=group("measurements/"),
         terms=group("terms/"),
-        draws=in_parts(group("draws").get(""), settings["parts"]),
+        draws=in_parts(bare(draws), settings["parts"]),
         final=in_parts(final, settings["parts"]),
         seconds=columns["seconds"],
     )

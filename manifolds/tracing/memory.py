@@ -39,6 +39,10 @@ class Data:
         self.values = np.asarray(values, dtype=np.float64)
         self._node = node
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def __len__(self) -> int:
         return len(self.values)
 

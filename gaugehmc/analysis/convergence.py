@@ -1,0 +1,150 @@
+"""R-hat and effective sample sizes of a target's coordinates, and what they and the stats imply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gaugehmc.analysis.estimates import MIN_DRAWS, estimate
+from manifolds.tracing import Array
+
+# Ranking is slow, so a large run is judged by this many of its numbers.
+_MOST_NUMBERS = 4_000_000
+_LEAST_COORDINATES = 10
+_HIGH_R_HAT = 1.01
+_LOW_ESS = 100
+_LOW_E_BFMI = 0.3
+_MANY_DEEP_TREES = 0.01
+_MOST_NAMES = 4
+
+
+class Convergence(NamedTuple):
+    mean: float
+    error: float
+    sd: float
+    r_hat: float
+    """Rank-normalised, and from the halves of all chains."""
+    ess_bulk: float
+    ess_tail: float
+
+
+def coordinates(parameters: Mapping[str, Array]) -> dict[str, Array]:
+    """Real series (chains, draws), by names such as "theta[2]". Of very many, an even selection."""
+    entries = [(name, i) for name, x in parameters.items() for i in range(math.prod(x.shape[2:]))]
+    chains, draws = next(iter(parameters.values())).shape[:2]
+    most = max(_MOST_NUMBERS // max(chains * draws, 1), _LEAST_COORDINATES)
+    found: dict[str, Array] = {}
+    for k in np.unique(np.linspace(0, len(entries) - 1, min(most, len(entries))).round()):
+        name, i = entries[int(k)]
+        index = np.unravel_index(i, parameters[name].shape[2:])
+        values = parameters[name][(..., *index)]
+        label = name + (f"[{', '.join(map(str, index))}]" if index else "")
+        is_complex = values.dtype.kind == "c"
+        found |= (
+            {f"Re {label}": values.real, f"Im {label}": values.imag}
+            if is_complex
+            else {label: values}
+        )
+    return found
+
+
+def convergence(values: Array) -> Convergence:
+    from arviz_stats.base import array_stats
+
+    mean, error = (x := estimate(values)).mean, x.error
+    spread = float(values.std()) if values.size else math.nan
+    # What varies only by rounding is a constant of the space.
+    if values.shape[1] < MIN_DRAWS or not spread > 1e-14 * max(abs(mean), 1e-100):
+        return Convergence(mean, error, spread, math.nan, math.nan, math.nan)
+    # ArviZ wants two chains, though it goes on to halve them.
+    chains = values if len(values) > 1 else values[:, : values.shape[1] // 2 * 2].reshape(2, -1)
+    scaled = (chains - mean) / spread
+    with np.errstate(all="ignore"):
+        bulk, tail = (
+            array_stats.ess(scaled, method="bulk"),
+            array_stats.ess(scaled, method="tail", prob=(0.05, 0.95)),
+        )
+        return Convergence(
+            mean, error, spread, float(array_stats.rhat(scaled)), float(bulk), float(tail)
+        )
+
+
+def e_bfmi(energy: Array) -> Array:
+    """For each chain: how far a fresh momentum moves the energy, beside the energy's spread."""
+    with np.errstate(all="ignore"):
+        return np.sum(np.diff(energy) ** 2, axis=1) / np.sum(
+            (energy - energy.mean(axis=1, keepdims=True)) ** 2, axis=1
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (
+        len(names) > _MOST_NAMES
+    )
+
+
+def of_coordinates(table: Mapping[str, Convergence], chains: int) -> Iterator[str]:
+    # Even in equilibrium R-hat exceeds 1, by about the number of half chains over twice the ESS.
+    def limit(row: Convergence) -> float:
+        return _HIGH_R_HAT + min(3 * max(chains, 2) / min(row.ess_bulk, row.ess_tail), 0.04)
+
+    if apart := [name for name, row in table.items() if row.r_hat > limit(row)]:
+        yield (
+            f"the chains disagree about {_some(apart)}, with R-hat up to "
+            f"{max(table[name].r_hat for name in apart):.3f}: take more warm-up and more draws, "
+            "and look for several modes, or a density that cannot be normalised"
+        )
+    least = {name: min(row.ess_bulk, row.ess_tail) for name, row in table.items()}
+    if few := [name for name, ess in least.items() if ess < _LOW_ESS]:
+        yield (
+            f"the run is too short for {_some(few)}, with an effective sample size as low as "
+            f"{min(least[name] for name in few):.0f} in the bulk or the tails: take more draws"
+        )
+
+
+def where_divergent(series: Mapping[str, Array], divergent: Array) -> str:
+    """The coordinate in which the draws that met a divergence stand out most, if one does."""
+    scores = {
+        name: (x[divergent].mean() - x.mean()) / x.std()
+        for name, x in series.items()
+        if x.std() > 0
+    }
+    name = max(scores, key=lambda name: abs(scores[name]), default="")
+    if not name or abs(scores[name]) < max(0.3, 3 / math.sqrt(divergent.sum())):
+        return ""
+    there, overall = np.median(series[name][divergent]), np.median(series[name])
+    side = "high" if scores[name] > 0 else "low"
+    return f", mostly where {name} is {side} (near {there:.3g}, against {overall:.3g} overall)"
+
+
+def of_dynamics(stats: Mapping[str, Array], series: Mapping[str, Array]) -> Iterator[str]:
+    divergent, walls = stats["divergent"], stats["non_finite"]
+    if (unstable := divergent & ~walls).any():
+        yield (
+            f"{unstable.sum()} of {unstable.size} trajectories diverged"
+            f"{where_divergent(series, unstable)}. The chains may miss that region: raise "
+            "target_acceptance, or choose parameters whose scales do not depend on one another, "
+            "as in a non-centred form"
+        )
+    if walls.any():
+        yield (
+            f"{walls.sum()} of {walls.size} trajectories met a potential or force that is not "
+            f"finite{where_divergent(series, walls)}. At an edge of the density that only costs "
+            "time, which Positive, Interval or Simplex would save; elsewhere it is a divergence"
+        )
+    if (deep := np.mean(stats.get("reached_max_depth", 0.0))) > _MANY_DEEP_TREES:
+        yield (
+            f"{deep:.0%} of the trajectories reached the greatest tree depth before they turned: "
+            "try mass='dense' or a larger max_depth, and check that the density can be normalised"
+        )
+    if (
+        divergent.shape[1] > 10 * MIN_DRAWS
+        and (low := np.median(e_bfmi(stats["energy"]))) < _LOW_E_BFMI
+    ):
+        yield (
+            f"E-BFMI is {low:.2f}, so the energy changes slowly and the tails may be missed: "
+            "take more draws, or choose parameters with lighter tails"
+        )

@@ -1,0 +1,178 @@
+"""The result of sampling."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.analysis import convergence
+from gaugehmc.analysis.convergence import Convergence
+from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.analysis.scales import SCALES, scale_series
+from gaugehmc.errors import InputError, suggestion
+from gaugehmc.jit.gpu_arrays import on_host
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.run import summaries, wording
+from gaugehmc.sampler.methods import Method
+from manifolds.tracing import Array
+
+_ARVIZ_NAMES = {
+    "divergent": "diverging",
+    "force_evaluations": "n_steps",
+    "delta_h": "energy_error",
+    "reached_max_depth": "reached_max_treedepth",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """The kept draws. Observables and stats have the shape (chains, draws)."""
+
+    settings: dict[str, Any]
+    """As a run directory stores them."""
+    method: Method | HeatBath
+    """As it was frozen after warm-up."""
+    warmup: int
+    planned: int
+    """The draws that were asked for. A run that was stopped has fewer."""
+    observables: dict[str, Array]
+    stats: dict[str, Array]
+    measurements: dict[str, Array]
+    """Of shape (chains, measurements, …)."""
+    terms: dict[str, Array]
+    """On a lattice, samples (chains, sample, term) of each term's RMS "force" and its "seconds"."""
+    draws: Array | None
+    """Of shape (chains, draws, *point). A product has records of its parts, and a lattice none."""
+    final: Array | None
+    """The last state of each chain, which `init` accepts."""
+    seconds: Array
+    """The wall time of each update of all the chains."""
+
+    @property
+    def target(self) -> str:
+        return self.settings["about"]["target"]
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.seconds) >= self.planned
+
+    @property
+    def flow_reference(self) -> float | None:
+        flows = (x for x in self.settings["measure"].values() if x["kind"] == "flow")
+        return next((flow["reference"] for flow in flows), None)
+
+    @functools.cached_property
+    def series(self) -> dict[str, Array]:
+        """Every real number that is observed or measured, or follows from those, by name."""
+        measured = self.measurements
+        found = {name: x for name, x in measured.items() if x.ndim == 2}
+        if "wilson_loops" in measured:
+            for r, t in np.ndindex(measured["wilson_loops"].shape[2:]):
+                found[f"wilson_loop_{r + 1}x{t + 1}"] = measured["wilson_loops"][..., r, t]
+        for name in ("energy_clover", "topological_charge"):
+            if f"flow_{name}" in measured:
+                found[f"flowed_{name}"] = measured[f"flow_{name}"][..., -1]
+        if self.flow_reference and measured["flow_t"].size:
+            times, curves = measured["flow_t"][0, 0], measured["flow_t2_energy"]
+            scales = {x: scale_series(x, times, curves, self.flow_reference) for x in SCALES}
+            found |= {name: x for name, x in scales.items() if x is not None}
+        return self.observables | {n: x for n, x in found.items() if n not in self.observables}
+
+    @property
+    def charge(self) -> Array | None:
+        """The topological charge, where it has been measured without its ultraviolet noise."""
+        is_geometric = len(self.settings["about"].get("shape", ())) == 2
+        return self.series.get(f"{'' if is_geometric else 'flowed_'}topological_charge")
+
+    def estimate(self, name: str | Callable[[Array], Any]) -> Estimate:
+        """The mean of one of the `series`, `coordinates` or `stats`, or of a function of a draw."""
+        if callable(name):
+            if self.draws is None:
+                raise InputError("a lattice run keeps no draws: give sample() the observable")
+            return estimate([[np.squeeze(name(q)) for q in chain] for chain in on_host(self.draws)])
+        series = {**self.coordinates, **self.stats, **self.series}
+        if name in SCALES and name not in series:
+            raise InputError(f"{name} needs {summaries.lack_of_scale(self)}")
+        if name not in series:
+            raise InputError(f"this run has no observable {name!r}: {suggestion(name, series)}")
+        return estimate(series[name])
+
+    @functools.cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Of every series."""
+        return {name: estimate(values) for name, values in self.series.items()}
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Array]:
+        """The draws in host memory, by the names of a product's parts, or else as "q"."""
+
+        def parts(draws: Array, name: str) -> Iterator[tuple[str, Array]]:
+            if not draws.dtype.names:
+                yield name or "q", np.asarray(draws)
+            for part in draws.dtype.names or ():
+                yield from parts(draws[part], f"{name}.{part}" if name else part)
+
+        return {} if self.draws is None else dict(parts(on_host(self.draws), ""))
+
+    @functools.cached_property
+    def coordinates(self) -> dict[str, Array]:
+        return convergence.coordinates(self.parameters) if self.parameters else {}
+
+    @functools.cached_property
+    def convergence(self) -> dict[str, Convergence]:
+        """The mean, error, sd, R-hat and bulk and tail ESS of each of the `coordinates`."""
+        return {name: convergence.convergence(x) for name, x in self.coordinates.items()}
+
+    @property
+    def divergences(self) -> Array:
+        """The draws of the trajectories that diverged."""
+        if self.draws is None:
+            raise InputError("a lattice run keeps no draws: see stats['divergent']")
+        return on_host(self.draws)[self.stats["divergent"]]
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        return summaries.warnings(self)
+
+    def summary(self) -> dict[str, Any]:
+        """Plain numbers, as JSON has them: one that is not known or not finite is None."""
+        return summaries.numbers(self)
+
+    def to_arviz(self) -> Any:
+        """As ArviZ's tree of datasets. A lattice's observables stand in for its draws."""
+        try:
+            from arviz_base import from_dict
+        except ImportError:
+            raise InputError(
+                "to_arviz needs arviz-base, which the extra 'arviz' installs"
+            ) from None
+        stats = {_ARVIZ_NAMES.get(name, name): x for name, x in self.stats.items()}
+        posterior = self.observables | self.parameters
+        if self.parameters:
+            stats["lp"] = -self.observables["potential"]
+            posterior = {
+                n: x for n, x in posterior.items() if x is not self.observables["potential"]
+            }
+        with warnings.catch_warnings():
+            # It takes more chains than draws for a mistake.
+            warnings.simplefilter("ignore", UserWarning)
+            return from_dict({"posterior": posterior, "sample_stats": stats})
+
+    def __str__(self) -> str:
+        return wording.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return wording.as_html(self)
+
+    def __repr__(self) -> str:
+        chains, draws = self.stats["accepted"].shape
+        return f"<Run of {self.target}: {chains} × {draws} draws>"

@@ -1,0 +1,115 @@
+"""The numbers and warnings that sum up a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gaugehmc.analysis import convergence, diagnostics
+from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.sampler.masses import Masses
+from gaugehmc.sampler.methods import HMC
+from manifolds.protocol import Failure
+from manifolds.tracing import Array
+
+if TYPE_CHECKING:
+    from gaugehmc.run import Run
+
+
+def _known(numbers: Mapping[str, float]) -> dict[str, float | None]:
+    return {key: x if math.isfinite(x) else None for key, x in numbers.items()}
+
+
+def numbers(run: Run) -> dict[str, Any]:
+    stats, method = run.stats, run.method.as_json()
+    chains, trajectories = stats["accepted"].shape
+    if isinstance(mass := getattr(run.method, "mass", None), Masses):
+        method["mass"] = repr(mass)
+
+    def average(values: Array, how: Callable[..., Any] = np.mean) -> float | None:
+        return float(how(values)) if trajectories else None
+
+    found = {
+        "target": run.target,
+        "seed": run.seed,
+        "chains": chains,
+        "warmup": run.warmup,
+        "trajectories": trajectories,
+        "finished": run.is_finished,
+        "method": method,
+        "acceptance": average(stats["acceptance_rate" if "tree_depth" in stats else "accepted"]),
+        "divergent": int(stats["divergent"].sum()),
+        "non_finite": int(stats["non_finite"].sum()),
+        "failures": {kind.name.lower(): int(np.sum(stats["failure"] == kind)) for kind in Failure},
+        "seconds_per_trajectory": average(run.seconds, np.median),
+        "forces_per_trajectory": average(stats["force_evaluations"]),
+        "exp_minus_delta_h": _known(dataclasses.asdict(exp_minus_delta_h(run))),
+        "observables": {name: _known(dataclasses.asdict(x)) for name, x in run.estimates.items()},
+        "terms": _terms(run),
+        "warnings": run.warnings,
+    }
+    if run.parameters:
+        energy = convergence.e_bfmi(stats["energy"]) if trajectories > 1 else math.nan
+        found |= _known({"e_bfmi": float(np.median(energy))})
+        found["reached_max_depth"] = int(np.sum(stats.get("reached_max_depth", 0)))
+        found["coordinates"] = {name: _known(x._asdict()) for name, x in run.convergence.items()}
+    return found
+
+
+def _terms(run: Run) -> list[dict[str, Any]]:
+    method, names = run.method, run.settings["about"]["terms"]
+    if not (isinstance(method, HMC) and method.steps and run.terms and run.terms["force"].size):
+        return []
+    moves: Any = method.moves(len(names))
+    return [
+        {
+            "name": name,
+            "force": float(run.terms["force"][..., i].mean()),
+            "forces_per_trajectory": moves.force_evaluations(method.steps, i),
+            "seconds_per_force": float(np.median(run.terms["seconds"][..., i])),
+        }
+        for i, name in enumerate(names)
+    ]
+
+
+def exp_minus_delta_h(run: Run) -> Estimate:
+    """Only HMC's proposals have this identity."""
+    delta_h = run.stats["delta_h"][:, : None if isinstance(run.method, HMC) else 0]
+    with np.errstate(over="ignore"):
+        ratio = np.exp(run.stats["log_jacobian"][:, : delta_h.shape[1]] - delta_h)
+    # It holds among the proposals that were completed, so the others count as 1.
+    return estimate(np.where(np.isfinite(delta_h), ratio, 1.0))
+
+
+def lack_of_scale(run: Run) -> str:
+    if "flow_t" not in run.measurements or not run.measurements["flow_t"].size:
+        return "measurements of a Flow"
+    if run.flow_reference is None:
+        return "Flow(reference=...), for any theory but SU(N) in 4 dimensions"
+    time, reached = run.measurements["flow_t"][0, 0, -1], run.measurements["flow_t2_energy"]
+    return f"a longer flow: at t = {time:g}, t²⟨E⟩ is {reached[..., -1].mean():.3g}"
+
+
+def warnings(run: Run) -> list[str]:
+    if not len(run.seconds):
+        return ["no draws have been kept yet"]
+    is_biased = not isinstance(run.method, HeatBath) and run.method.allow_bias
+    found = ["allow_bias is on, so these may not be draws of the target"] * is_biased
+    found += diagnostics.of_transitions(run.stats)
+    if run.parameters:
+        found += convergence.of_dynamics(run.stats, run.coordinates)
+        found += convergence.of_coordinates(run.convergence, len(run.stats["accepted"]))
+    else:
+        found += diagnostics.of_divergences(run.stats)
+        for name in ("action", "flowed_energy_clover"):
+            found += (
+                diagnostics.of_thermalisation(name, run.series[name]) if name in run.series else ()
+            )
+    if run.charge is not None:
+        found += diagnostics.of_topology(run.charge)
+    return found + list(diagnostics.of_length(run.series, run.estimates))

@@ -1,0 +1,105 @@
+"""A run's summary as people read it: in a terminal, or in a notebook."""
+
+from __future__ import annotations
+
+import html
+import math
+import re
+from typing import TYPE_CHECKING
+
+from gaugehmc.analysis.scales import SCALES
+from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.run import summaries
+from gaugehmc.sampler.methods import NUTS
+
+if TYPE_CHECKING:
+    from gaugehmc.run import Run
+
+_MOST_ROWS = 20
+
+
+def overview(run: Run) -> dict[str, str]:
+    """How the run went."""
+    summary, method, heated = run.summary(), run.method, run.settings["thermalise"]
+    planned = "" if run.is_finished else f" of {run.planned}"
+    rows = {
+        "chains": f"{summary['chains']}, with seed {run.seed}",
+        "trajectories": f"{summary['trajectories']}{planned}, after "
+        + f"{heated} heat-bath updates and " * bool(heated)
+        + f"{run.warmup} of warm-up",
+    }
+    if not summary["trajectories"]:
+        return rows
+    seconds = f"{summary['seconds_per_trajectory']:.3g} s"
+    if isinstance(method, HeatBath):
+        update = f"heat bath, and {method.overrelaxation} sweeps of over-relaxation"
+        return rows | {"update": update, "cost": f"{seconds} an update"}
+    if isinstance(method, NUTS):
+        steps = f"NUTS with steps of {method.step_size:.3g}"
+    else:
+        steps = f"{method.steps} steps, length {method.length:.4g}"
+        steps += f" ± {method.jitter:.0%}" if method.jitter else ""
+        steps += f", persistence {method.persistence:g}" if method.persistence else ""
+    rows["integrator"] = f"{method.scheme_name}, {steps}"
+    if method.mass not in (None, "fixed"):
+        rows["mass"] = str(method.mass)
+    rows["cost"] = f"{summary['forces_per_trajectory']:.0f} forces and {seconds} a trajectory"
+    rows["acceptance"] = f"{summary['acceptance']:.3f}"
+    if not isinstance(method, NUTS):
+        rows["exp(-ΔH)"] = str(summaries.exp_minus_delta_h(run))
+    if summary.get("e_bfmi"):
+        rows["E-BFMI"] = f"{summary['e_bfmi']:.2f}"
+    if failures := [
+        f"{n} {kind.replace('_', ' ')}" for kind, n in summary["failures"].items() if n
+    ]:
+        rows["failed drifts"] = ", ".join(failures)
+    return rows
+
+
+def results(run: Run) -> dict[str, str]:
+    """The estimates. Of the Wilson loops, only the square ones."""
+    rows = {
+        name: str(value)
+        for name, value in run.estimates.items()
+        if run.series[name].size and not re.fullmatch(r"wilson_loop_(\d+)x(?!\1$)\d+", name)
+    }
+    if run.flow_reference and run.measurements["flow_t"].size:
+        rows |= {x: f"needs {summaries.lack_of_scale(run)}" for x in SCALES if x not in rows}
+    return rows
+
+
+def table(run: Run) -> list[list[str]]:
+    """A heading, and the first coordinates of a target."""
+    if not (run.parameters and len(run.seconds)):
+        return []
+    rows = [["", "mean", "error", "sd", "R-hat", "bulk ESS", "tail ESS"]]
+    forms = (".5g", ".2g", ".3g", ".3f", ".0f", ".0f")
+    for name, numbers in list(run.convergence.items())[:_MOST_ROWS]:
+        pairs = zip(numbers, forms, strict=True)
+        rows.append([name, *(format(x, form) if math.isfinite(x) else "" for x, form in pairs)])
+    return rows + [["…"] + [""] * len(forms)] * (len(run.convergence) > _MOST_ROWS)
+
+
+def as_text(run: Run) -> str:
+    labelled = [*overview(run).items(), *results(run).items()]
+    width, rows = max(len(label) for label, _ in labelled), table(run)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [run.target, *(f"{label:{width}}  {text}" for label, text in labelled)]
+    for name, *cells in rows:
+        numbers = "  ".join(map(str.rjust, cells, widths[1:]))
+        lines.append(f"{name:{max(width, widths[0])}}  {numbers}".rstrip())
+    return "\n".join(lines + [f"{'warning':{width}}  {text}" for text in run.warnings])
+
+
+def as_html(run: Run) -> str:
+    def grid(rows: list[list[str]]) -> str:
+        cells = (
+            f"<th>{html.escape(name)}</th>" + "".join(f"<td>{html.escape(x)}</td>" for x in rest)
+            for name, *rest in rows
+        )
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+    labelled = [list(pair) for pair in (*overview(run).items(), *results(run).items())]
+    warnings = "".join(f"<p><b>Warning:</b> {html.escape(x)}.</p>" for x in run.warnings)
+    title = f"<p><b>{html.escape(run.target)}</b></p>"
+    return f"<div>{title}{warnings}{grid(labelled)}{grid(table(run))}</div>"

@@ -1,0 +1,151 @@
+"""Gives any space a mass that a sampler may choose, which never changes the distribution.
+
+The flat parts of a space share one diagonal or dense mass. An implicit surface may have its own.
+Any other part admits one number, which only sets its speed beside the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from manifolds.euclidean import Euclidean, Mass
+from manifolds.implicit import Implicit
+from manifolds.product import Product
+from manifolds.protocol import Drift, Manifold
+from manifolds.tracing import Array, Spec
+
+__all__ = ["Block", "Mass", "blocks", "leaves", "with_masses"]
+
+
+class Block(NamedTuple):
+    """Real numbers of a point that have one mass."""
+
+    space: Manifold
+    places: Array
+
+    @property
+    def is_flat(self) -> bool:
+        return isinstance(self.space, Euclidean) and self.space.drift_info.exact is True
+
+    @property
+    def admits_matrix(self) -> bool:
+        return self.is_flat or (
+            isinstance(self.space, Implicit) and self.space.drift_info.exact is True
+        )
+
+
+def leaves(space: Manifold, places: Array = None) -> Iterator[Block]:
+    places = np.arange(Spec(space.shape, space.dtype).size) if places is None else places
+    if isinstance(space, Product):
+        for part, own in zip(space.parts.values(), space.places, strict=True):
+            yield from leaves(part, places[own])
+    else:
+        yield Block(space, places)
+
+
+def blocks(space: Manifold) -> list[Block]:
+    found = list(leaves(space))
+    flat = [block.places for block in found if block.is_flat]
+    if len(flat) < 2:
+        return found
+    places = np.concatenate(flat)
+    return [Block(Euclidean(len(places)), places), *(x for x in found if not x.is_flat)]
+
+
+def with_masses(space: Manifold, masses: Sequence[Mass]) -> Manifold:
+    """There is one mass for each of the space's `blocks`, or none to leave it as it is."""
+    if not masses:
+        return space
+    parts: list[Manifold] = []
+    for block, mass in zip(found := blocks(space), masses, strict=True):
+        own: Any = block.space
+        is_number = mass.matrix.shape == ()
+        parts.append(Heavier(own, mass.root) if is_number else own.with_mass(mass))
+    return _Regrouped(space, parts, found) if isinstance(space, Product) else parts[0]
+
+
+class _SeenAs:
+    """Points mean what they do in another space."""
+
+    _seen: Manifold
+
+    def to_user(self, q: Array) -> Any:
+        return self._seen.to_user(q)
+
+    def from_user(self, value: Any) -> Array:
+        return self._seen.from_user(value)
+
+    def log_measure(self, q: Array) -> Array:
+        return self._seen.log_measure(q)
+
+    def pull_back(self, q: Array, gradient: Any) -> Array:
+        return self._seen.pull_back(q, gradient)
+
+    def __repr__(self) -> str:
+        return repr(self._seen)
+
+
+class _Regrouped(_SeenAs, Product):
+    def __init__(self, seen: Manifold, parts: Sequence[Manifold], found: Sequence[Block]) -> None:
+        super().__init__(*parts)
+        self._seen, self._found, self.places = seen, found, [block.places for block in found]
+
+    def with_exact_drift(self) -> Manifold:
+        return _Regrouped(
+            self._seen, [x.with_exact_drift() for x in self.parts.values()], self._found
+        )
+
+
+class Heavier(_SeenAs, Manifold):
+    """A space with its mass times root². Its motion is the same, and slower by that root."""
+
+    def __init__(self, space: Manifold, root: Array) -> None:
+        self._seen, self._root, self._slowness = space, root, 1 / root
+        self.shape, self.dtype, self.dimension = space.shape, space.dtype, space.dimension
+        self.measure, self.drift_info = space.measure, space.drift_info
+        self.momentum_law, self.mass = space.momentum_law, root * root
+
+    @property
+    def normals_per_momentum(self) -> int:
+        return self._seen.normals_per_momentum
+
+    @property
+    def origin(self) -> Array:
+        return self._seen.origin
+
+    def momentum(self, q: Array, normals: Array) -> Array:
+        return self._root * self._seen.momentum(q, normals)
+
+    def kinetic_energy(self, q: Array, p: Array) -> Array:
+        return self._seen.kinetic_energy(q, self._slowness * p)
+
+    def drift(self, q: Array, p: Array, dt: Array) -> Drift:
+        end = self._seen.drift(q, self._slowness * p, self._slowness * dt)
+        return end._replace(p=self._root * end.p)
+
+    def velocity(self, q: Array, p: Array) -> Array:
+        return self._slowness * self._seen.velocity(q, self._slowness * p)
+
+    def heading(self, q: Array, p: Array) -> Array:
+        return self._root * self._seen.heading(q, self._slowness * p)
+
+    def force(self, q: Array, gradient: Array) -> Array:
+        return self._seen.force(q, gradient)
+
+    def tangent(self, q: Array, p: Array) -> Array:
+        return self._seen.tangent(q, p)
+
+    def draw(self, ambient: Array) -> Array:
+        return self._seen.draw(ambient)
+
+    def project(self, q: Array) -> Array:
+        return self._seen.project(q)
+
+    def distance(self, q: Array) -> Array:
+        return self._seen.distance(q)
+
+    def with_exact_drift(self) -> Manifold:
+        return Heavier(self._seen.with_exact_drift(), self._root)

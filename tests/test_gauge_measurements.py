@@ -71,6 +71,27 @@ def test_every_built_in_observable(group, shape, is_open, twist, rng):
         np.testing.assert_allclose(found[name], value, atol=1e-13, err_msg=name)
 
 
+def test_twisted_wilson_loops_reach_round_the_lattice(rng):
+    links, twist = random_links(SU(3), (3, 2, 4), rng, 0.7), {"xt": 1, "yt": 2, "xy": 1}
+    found = gh.measure(gh.GaugeField(links, twist=twist), gh.WilsonLoops(2, 4))["wilson_loops"]
+    for r, t in np.ndindex(2, 4):
+        loops = [plain.rectangle(links, i, 2, r + 1, t + 1, twist) for i in range(2)]
+        assert found[r, t] == pytest.approx(trace(np.array(loops)).real.mean() / 3, abs=1e-14)
+
+
+def test_twisted_wilson_loops_need_no_field_for_each_size(monkeypatch):
+    numbers, declare = [], Grid.field
+    monkeypatch.setattr(Grid, "field", lambda *x, **y: note(declare(*x, **y)))
+
+    def note(field):
+        numbers.append(field.numbers)
+        return field
+
+    links = np.broadcast_to(np.eye(2, dtype=complex), (8, 8, 2, 2, 2))
+    gh.measure(gh.GaugeField(links, twist={"xt": 1}), gh.WilsonLoops(6, 6))
+    assert max(numbers) <= 2 * links[0, 0].size
+
+
 @pytest.mark.parametrize("charge", [-2, 3])
 def test_a_uniform_flux_in_two_dimensions_has_its_whole_charge(charge):
     x, t = np.indices((5, 7))

@@ -79,6 +79,11 @@ class Boundaries:
         """Smoothing moves the links within a boundary twice as fast, to offset their weight."""
         return np.ones(1) if axis == self.dimensions - 1 else 1 / self.weight(0, 0)
 
+    def flux(self, mu: int, nu: int) -> complex:
+        """The phase of the twisted plaquettes P_μν, for μ < ν."""
+        names = axis_names(self.dimensions)
+        return complex(np.exp(2j * np.pi / self.group.n * self.twist.get(names[mu] + names[nu], 0)))
+
     def phase(self, path: Path) -> Array:
         """Of the loop that starts at each site."""
         names, turns = axis_names(self.dimensions), np.zeros(1, int)

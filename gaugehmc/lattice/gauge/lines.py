@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Field, Grid, Row, Stencil, Sweep
-from gaugehmc.lattice.gauge.loops import LoopSum, LoopSummation, mean_trace, no_action
-from gaugehmc.lattice.gauge.paths import Argument, Path
 from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
 from gaugehmc.lattice.terms import step
 from gaugehmc.lattice.totals import Density, Summation
-from manifolds.matrices import trace
+from manifolds.matrices import dagger, trace
 from manifolds.tracing import Array
 
 
@@ -73,7 +72,11 @@ class Polyakov:
 
 
 class Rectangles:
-    """Mean Re tr/N of the r×t loops, for r ≤ `spatial` and t ≤ `temporal`."""
+    """Mean Re tr/N of the r×t loops, for r ≤ `spatial` and t ≤ `temporal`.
+
+    Weights and twists follow from a site's coordinates, since a table of them for every size would
+    outgrow the field.
+    """
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, spatial: int, temporal: int) -> None:
         d, (*space, time) = lattice.dimensions, lattice.shape
@@ -83,18 +86,34 @@ class Rectangles:
                 f"Wilson loops on this lattice reach up to {min(space)}×{longest}, "
                 f"not {spatial}×{temporal}"
             )
-        join, table = _joiner(grid, lattice), Table(grid)
+        join, self._table = _joiner(grid, lattice), Table(grid)
         self._lines = grid.field(lattice.links.point_codec, d, shared="measured")
         self._widen = [join({i: i for i in range(d - 1)}, r) for r in range(spatial)]
         self._lengthen = [join({d - 1: d - 1}, t) for t in range(temporal)]
+        x = np.indices(lattice.shape, sparse=True)
+        # The steps that it takes to leave the lattice.
+        room = [self._table.add(extent - own) for extent, own in zip(lattice.shape, x, strict=True)]
+        self._table.close()
+        is_open, group = lattice.boundaries.is_open, lattice.group
 
-        def summation(r: int, t: int) -> LoopSummation:
-            uses = [(Argument(Path.rectangle(d, i, d - 1, r, t)),) for i in range(d - 1)]
-            loops = LoopSum(no_action, uses, [0.0] * len(uses), (), {"": mean_trace}, of_lines=True)
-            return LoopSummation(grid, lattice, loops, table=table)
+        def wilson_loop(below: Array, right: Array, above: Array, left: Array, *args: Array) -> Any:
+            space_room, time_room, r, t, re, im = args
+            loop = trace(group.product(below, right, dagger(above), dagger(left))) * (1 / group.n)
+            wrapped = np.where(r >= space_room, re * loop.real - im * loop.imag, loop.real)
+            return [0.0, np.where(t >= time_room, 0.0 if is_open else wrapped, loop.real)]
+
+        def summation(r: int, t: int) -> Summation:
+            uses, constants = [], []
+            for i in range(d - 1):
+                below, above = At("line", i), At("line", i, step(d, d - 1, t))
+                left, right = At("line", d - 1), At("line", d - 1, step(d, i, r))
+                uses.append([below, right, above, left, room[i], room[-1]])
+                z = lattice.boundaries.flux(i, d - 1)
+                constants.append([float(r), float(t), z.real, z.imag])
+            share = 1 - is_open * t / time
+            return Summation(grid, Density(wilson_loop, uses, ["loop"], constants, share))
 
         self._sums = [[summation(r + 1, t + 1) for t in range(temporal)] for r in range(spatial)]
-        table.close()
 
     def __call__(self, q: Field) -> Array:
         """With the axes (chain, r - 1, t - 1)."""
@@ -103,5 +122,5 @@ class Rectangles:
             widen(first=lines, second=q, line=lines)
             for lengthen, summation in zip(self._lengthen, sums, strict=True):
                 lengthen(first=lines, second=q, line=lines)
-                means.append(summation(lines).means[""])
+                means.append(summation(line=lines, **self._table.fields).means["loop"])
         return np.transpose(means).reshape(-1, len(self._widen), len(self._lengthen))

@@ -44,8 +44,6 @@ class LoopSum:
     couplings: Sequence[float] = ()
     means: Mapping[str, Callable[..., Array]] = field(default_factory=dict)
     """Other functions of the same arguments, whose weighted means are observables."""
-    of_lines: bool = False
-    """Each element of the field is a whole side of a loop, and not one link."""
 
     def specs(self, lattice: GaugeLattice) -> list[Spec]:
         names = ("" if x.field == SOURCE else x.field for x in self.uses[0])
@@ -95,9 +93,7 @@ def weight_of(use: Use, lattice: GaugeLattice) -> Array:
     return lattice.boundaries.weight(min(times), max(times))
 
 
-def reading(
-    use: Use, lattice: GaugeLattice, table: Table, of_lines: bool = False
-) -> tuple[Reader, list[At]]:
+def reading(use: Use, lattice: GaugeLattice, table: Table) -> tuple[Reader, list[At]]:
     """A link that several paths share is read once, so their common start is multiplied once."""
     boundaries, reads = lattice.boundaries, list[At]()
 
@@ -114,8 +110,7 @@ def reading(
             element = lattice.component(name).elements[0]
             factors = [Factor(read(At("q", element, path.sites[-1])), True)]
         else:
-            links = path.lines if of_lines else path.links
-            factors = [Factor(read(At("q", x.axis, x.offset)), x.is_forward) for x in links]
+            factors = [Factor(read(At("q", x.axis, x.offset)), x.is_forward) for x in path.links]
         products.append(tuple(factors))
         phases.append(None)
         if boundaries.twist and not name and path.is_closed(lattice.shape):
@@ -126,20 +121,13 @@ def reading(
 
 
 class LoopSummation:
-    """The value of a `LoopSum`, and its means. A table that is given is for its owner to close."""
+    """The value of a `LoopSum`, and its means."""
 
-    def __init__(
-        self,
-        grid: Grid,
-        lattice: GaugeLattice,
-        loops: LoopSum,
-        pending: int = 0,
-        table: Table | None = None,
-    ) -> None:
-        self._table, self._couplings = table or Table(grid), loops.couplings
+    def __init__(self, grid: Grid, lattice: GaugeLattice, loops: LoopSum, pending: int = 0) -> None:
+        self._table, self._couplings = Table(grid), loops.couplings
         rows = []
         for use, coefficient in zip(loops.uses, loops.coefficients, strict=True):
-            reader, reads = reading(use, lattice, self._table, loops.of_lines)
+            reader, reads = reading(use, lattice, self._table)
             rows.append((reader, (reads, [coefficient], np.mean(weight_of(use, lattice)))))
         densities = []
         for reader, own in grouped(rows).items():
@@ -150,8 +138,7 @@ class LoopSummation:
             )
         if not any(density.weight for density in densities):
             raise InputError("a loop is too long to fit between the open boundaries")
-        if table is None:
-            self._table.close()
+        self._table.close()
         self._sum = Summation(grid, *densities, pending=pending)
 
     def __call__(self, q: Field) -> Totals:
@@ -165,7 +152,7 @@ class LoopSummation:
 def _density(
     reader: Reader, function: Callable[..., Array], *means: Callable[..., Array]
 ) -> Callable[..., list[Array]]:
-    """Remembered, so that loops of many sizes share a kernel."""
+    """Remembered, so that sums of the same kind share a kernel."""
 
     def loop_action(*args: Array) -> list[Array]:
         arguments, weighted = reader(args)

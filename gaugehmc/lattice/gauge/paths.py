@@ -48,9 +48,8 @@ class Path:
     steps: tuple[tuple[int, int], ...]
 
     @classmethod
-    def rectangle(cls, dimensions: int, mu: int, nu: int, long: int = 1, wide: int = 1) -> Path:
-        sides = [(mu, 1)] * long + [(nu, 1)] * wide + [(mu, -1)] * long + [(nu, -1)] * wide
-        return cls(dimensions, tuple(sides))
+    def plaquette(cls, dimensions: int, mu: int, nu: int) -> Path:
+        return cls(dimensions, ((mu, 1), (nu, 1), (mu, -1), (nu, -1)))
 
     @functools.cached_property
     def sites(self) -> list[Offset]:
@@ -66,12 +65,6 @@ class Path:
             Link(axis, self.sites[i + (sign < 0)], sign > 0)
             for i, (axis, sign) in enumerate(self.steps)
         ]
-
-    @property
-    def lines(self) -> list[Link]:
-        """Its straight stretches, each as if it were one long link."""
-        runs = itertools.groupby(self.links, lambda link: (link.axis, link.is_forward))
-        return [min(run, key=lambda link: link.offset) for _, run in runs]
 
     @property
     def is_spatial(self) -> bool:

@@ -162,7 +162,7 @@ def _curl_sum(lattice: GaugeLattice, stout: Stout) -> LoopSum:
     uses = []
     for mu, nu in stout.planes(lattice):
         here, along_mu, along_nu = path(()), path(((mu, 1),)), path(((nu, 1),))
-        paths = (Path.rectangle(lattice.dimensions, mu, nu), along_mu, along_nu)
+        paths = (Path.plaquette(lattice.dimensions, mu, nu), along_mu, along_nu)
         sources = ((here, mu), (along_mu, nu), (along_nu, mu), (here, nu))
         uses.append((*map(Argument, paths), *(Argument(x, SOURCE, axis) for x, axis in sources)))
     return LoopSum(curl_pairing, uses, [1.0] * len(uses))

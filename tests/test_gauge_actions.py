@@ -299,6 +299,15 @@ def real_trace(p):
 
 
 @pytest.mark.parametrize(
+    ("word", "boundary", "time"),
+    [("t*5", "periodic", 5), ("t*", "periodic", 2), ("x t*3 -x -t*3", "open", 4)],
+)
+def test_the_small_lattice_for_verify_still_holds_every_loop(word, boundary, time):
+    large = theory(gh.Wilson(1.0) + gh.Loops(real_trace, word), (5, 5), boundary=boundary)
+    assert large.shrunk(24).shape == (2, time)
+
+
+@pytest.mark.parametrize(
     ("build", "cause"),
     [
         (lambda: theory(gh.Loops(real_trace, "mu nu -mu")), "not closed"),
@@ -308,10 +317,7 @@ def real_trace(p):
         (lambda: theory(gh.Loops(real_trace, "phi@mu")), "site field called 'phi'"),
         (lambda: theory(gh.Loops(real_trace, "t*"), (2, 500)), "128 links"),
         (lambda: theory(gh.Loops(real_trace, PLAQUETTE, "t*")), "2 arguments"),
-        (
-            lambda: gh.sample(theory(gh.Loops(real_trace, "t*"), boundary="open"), draws=1),
-            "fit between",
-        ),
+        (lambda: theory(gh.Loops(real_trace, "t*"), boundary="open"), r"'t\*'.* fit between"),
         (lambda: gh.Loops(PLAQUETTE, real_trace), "a function, then a path"),
         (lambda: theory(boundary="closed"), "periodic, open"),
         (lambda: theory(shape=(4, 1), boundary="open"), "at least 2"),

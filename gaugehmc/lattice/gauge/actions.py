@@ -16,7 +16,7 @@ import numpy as np
 from gaugehmc.errors import InputError, finite_number, positive_number
 from gaugehmc.jit import Field, Grid
 from gaugehmc.lattice.gauge.forces import LoopForce
-from gaugehmc.lattice.gauge.loops import LoopSum, LoopSummation, mean_trace, no_action
+from gaugehmc.lattice.gauge.loops import LoopSum, LoopSummation, mean_trace, no_action, weight_of
 from gaugehmc.lattice.gauge.paths import PLAQUETTE, RECTANGLE, expand
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.terms import Term
@@ -194,6 +194,8 @@ class Loops(Action, Compiled):
     def _traced(self, lattice: GaugeLattice) -> tuple[LoopSum, Function, list[Any]]:
         """Anew for each run, with any arrays that the function has captured as they are now."""
         uses = expand(self.paths, lattice.shape, lattice.site_fields)
+        if not any(weight_of(use, lattice).any() for use in uses):
+            raise InputError(f"{self} is too long to fit between the open boundaries")
         spaces = [lattice.component(argument.field).manifold for argument in uses[0]]
 
         def value(*args: Array) -> Array:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Field, Grid
 from gaugehmc.lattice.gauge.paths import Use
 from gaugehmc.lattice.gauge.setting import GaugeLattice, Table, grouped
@@ -136,8 +135,6 @@ class LoopSummation:
             densities.append(
                 Density(formula, uses, list(loops.means), constants, float(np.mean(weights)))
             )
-        if not any(density.weight for density in densities):
-            raise InputError("a loop is too long to fit between the open boundaries")
         self._table.close()
         self._sum = Summation(grid, *densities, pending=pending)
 

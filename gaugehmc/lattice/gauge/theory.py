@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -104,17 +105,18 @@ class GaugeTheory(LatticeTheory):
         return GaugeChains(self, request).started(init)
 
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> GaugeTheory:
+        """An extent grows towards this theory's own while its loops do not close, or do not fit."""
         fields = dict(manifold.parts) if self.site_fields else {}
         group = fields.pop("links").manifold if fields else manifold
-        extents = [*shape[:-1], max(shape[-1], 1 + (self.boundary == "open"))]
-        return GaugeTheory(
-            extents,
-            group,
-            self.action,
-            boundary=self.boundary,
-            twist=self.twist,
-            site_fields=fields,
-        )
+        options: Any = {"boundary": self.boundary, "twist": self.twist, "site_fields": fields}
+        extents = list(self.shape)
+        for axis, least in enumerate(shape):
+            for extent in range(least, self.shape[axis]):
+                trial = [*extents[:axis], extent, *extents[axis + 1 :]]
+                with contextlib.suppress(InputError):
+                    extents = list(GaugeTheory(trial, group, self.action, **options).shape)
+                    break
+        return GaugeTheory(extents, group, self.action, **options)
 
     def __repr__(self) -> str:
         options = {"twist": self.twist, "site_fields": self.site_fields}

@@ -243,6 +243,10 @@ def test_numpy_and_cuda_give_the_same_run(cuda):
 COLD = np.ones((4, 4, 4, 3, 1, 1), complex)
 
 
+def test_measure_takes_the_list_that_sample_takes():
+    assert gh.measure(COLD, ["plaquette", "rectangle"]) == {"plaquette": 1, "rectangle": 1}
+
+
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
@@ -254,6 +258,11 @@ COLD = np.ones((4, 4, 4, 3, 1, 1), complex)
         (lambda: gh.measure(COLD, gh.Wilson(1.0)), "one can measure"),
         (lambda: gh.measure(2 * COLD), r"the links must be .* of U\(1\)"),
         (lambda: gh.measure(COLD[0]), "axes"),
+        (lambda: gh.measure(COLD[None]), r"one chain, as in run.final\[0\]"),
+        (lambda: gh.measure("field.nersc"), r"gh.read_gauge\('field.nersc'\)"),
+        (lambda: gh.Measure(action=len), "built in"),
+        (lambda: gh.Measure(wilson_loops=len), "built in"),
+        (lambda: gh.Measure(flow_energy_clover=len), "built in"),
         (lambda: gh.Flow(-1.0), "positive"),
         (lambda: gh.Flow(1e9), "limited"),
         (lambda: gh.Flow(1.0, action="iwasaki"), "wilson, symanzik, zeuthen"),

@@ -60,7 +60,7 @@ class Clover:
         self._transport(1.0, p=self._strength, x=self._plaquettes(q=q), q=q)
         # On an open boundary, half of the leaves are missing.
         is_inside = np.broadcast_to(self._lattice.boundaries.weight(-1, 1), self._lattice.shape[-1])
-        charge, spatial, temporal = self._sum.by_slice(f=self._strength) * is_inside
+        charge, spatial, temporal = np.where(is_inside, self._sum.by_slice(f=self._strength), 0.0)
         sites = math.prod(self._lattice.shape[:-1])
         inner_sites = sites * is_inside.sum()
         return {

@@ -32,9 +32,12 @@ class GaugeField:
             or links.dtype.kind not in "fc"
             or not links.size
         ):
+            has_chains = links.ndim > 5 and links.shape[-3] == dimensions - 1
             raise InputError(
                 "links are real or complex numbers with the axes (x, y, z, t, mu, row, column), "
                 f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}"
+                + ": take one chain, as in run.final[0]"
+                * has_chains
             )
         n = links.shape[-1]
         family = "U" if n == 1 else "SO" if links.dtype.kind == "f" else "SU"

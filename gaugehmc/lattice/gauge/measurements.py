@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,12 @@ from manifolds.tracing import Array
 
 OnHost = Callable[[Mapping[str, Any], Field], Mapping[str, Array]]
 """Applies NumPy functions to a copy of a field."""
+
+# A run reads these names as its own, or as those of the flow and of Wilson loops.
+_DERIVED = re.compile(
+    r"action|[tw]0|wilson_loop(s|_\d+x\d+)"
+    r"|flow(ed)?_(t|t2_energy|plaquette|(energy_clover|topological_charge)(_slices)?)"
+)
 
 
 class Instrument(NamedTuple):
@@ -52,7 +59,7 @@ class Measure:
         for name, value in own.items():
             if not (isinstance(value, Loops) or callable(value)):
                 raise InputError(f"the observable {name!r} must be Loops(...) or a function")
-            if name in observables.NAMES:
+            if name in observables.NAMES or _DERIVED.fullmatch(name):
                 raise InputError(f"the observable {name!r} is built in: give yours another name")
 
     @classmethod

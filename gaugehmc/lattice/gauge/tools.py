@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from manifolds.tracing import Array
 
 
 def _as_field(field: Any) -> GaugeField:
+    if isinstance(field, str | os.PathLike):
+        raise InputError(f"give a field and not its path: gh.read_gauge({str(field)!r})")
     return field if isinstance(field, GaugeField) else GaugeField(field)
 
 
@@ -74,13 +77,12 @@ def measure(
 ) -> dict[str, Any]:
     """The results for a `GaugeField` or an array of links, by name.
 
-    A measurement is the name of an observable, a `Measure`, `WilsonLoops` or `Flow`. With none,
-    all the built-in numbers are measured.
+    A measurement is the name of an observable, a `Measure`, `WilsonLoops` or `Flow`, or a
+    list of those. With none, all the built-in numbers are measured.
     """
     field = _as_field(field)
-    return Measuring(open_device(device, threads))(
-        field, measurements or standard_observables(field)
-    )
+    wanted = [x for own in measurements for x in (own if isinstance(own, list | tuple) else [own])]
+    return Measuring(open_device(device, threads))(field, wanted or standard_observables(field))
 
 
 def smear(

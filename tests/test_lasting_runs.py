@@ -190,6 +190,26 @@ def test_a_run_of_ones_own_action_goes_on_only_with_the_same_function(tmp_path):
     np.testing.assert_array_equal(gh.sample(higgs(), init=tmp_path, **stuck).final, whole.final)
 
 
+def test_a_start_from_a_run_with_other_site_fields(tmp_path):
+    stuck = {"draws": 1, "warmup": 0, "seed": 1, "method": gh.HMC(steps=1, length=1e200)}
+    first = gh.sample(higgs(), **stuck, init="hot", out=tmp_path / "a")
+    pure = gh.GaugeTheory((3, 4), SU(2), gh.Wilson(2.0), boundary="open")
+    second = gh.sample(pure, **stuck, init=tmp_path / "a", out=tmp_path / "b")
+    np.testing.assert_array_equal(second.final, first.final["links"])
+    with pytest.raises(gh.InputError, match="has no site field 'phi'"):
+        gh.sample(higgs(), **stuck, init=tmp_path / "b")
+
+
+@pytest.mark.parametrize("wrong", [{"twist": {"xt": 2}}, {"twist": {"xt": 0}}, {"group": SU(2)}])
+def test_a_runs_fields_are_not_read_with_another_twist_or_group(wrong, tmp_path):
+    theory = gh.GaugeTheory((2, 3), SU(3), gh.Wilson(2.0), twist={"xt": 1})
+    gh.sample(theory, draws=1, warmup=0, seed=1, out=tmp_path, save_every=1)
+    for source in (tmp_path, tmp_path / "configurations/00000001.npy"):
+        assert gh.read_gauge(source, group=SU(3), twist={"tx": 2}).twist == {"xt": 1}
+        with pytest.raises(gh.InputError, match=r"is not that of .*SU\(3\).*twist 1 in xt"):
+            gh.read_gauge(source, **wrong)
+
+
 def test_a_heat_bath_run_goes_on_after_its_start_file_is_gone(tmp_path):
     theory = gh.GaugeTheory((4, 3), SU(3), gh.Wilson(5.0))
     first = gh.sample(theory, draws=1, warmup=0, seed=1, init="hot").final[0]

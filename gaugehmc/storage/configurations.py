@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gaugehmc.errors import InputError, one_of, whole_number
 from gaugehmc.lattice.chains import STARTS
+from gaugehmc.lattice.gauge.boundaries import checked_twist
 from gaugehmc.lattice.gauge.field import GaugeField
-from gaugehmc.lattice.gauge.groups import family_of, group_of_family
+from gaugehmc.lattice.gauge.groups import family_of, gauge_group, group_of_family
 from gaugehmc.lattice.gauge.theory import GaugeTheory
 from gaugehmc.lattice.theory import LatticeTheory
 from gaugehmc.sampler.model import Model
 from gaugehmc.storage import directory, formats
+from gaugehmc.storage.formats.protocol import group_name
 from gaugehmc.storage.history import in_parts, parts_of
 from manifolds import MatrixGroup
 from manifolds.tracing import Array
@@ -73,15 +76,37 @@ def read_gauge(
     `shape` and `group` are for a file that does not state them, and `twist` likewise.
     """
     path = Path(path)
-    if not path.is_dir():
-        run = path.absolute().parent.parent
+    if path.is_dir():
+        field = _latest_field(path, chain)
+    else:
+        run, about = path.absolute().parent.parent, None
         if path.absolute().parent.name == FOLDER and directory.holds_run(run):
             with directory.reading(run):
                 about = directory.read_manifest(run)["settings"]["about"].get("links")
-                if about:
-                    group = group or group_of_family(about["family"], about["colours"])
-                    twist = twist or about["twist"]
-        return formats.read_gauge(path, shape=shape, group=group, twist=twist)
+                stated = about and {"group": _group(about), "twist": about["twist"]}
+        if not about:
+            return formats.read_gauge(path, shape=shape, group=group, twist=twist)
+        field = formats.read_gauge(path, shape=shape, **stated)
+    if (
+        tuple(shape or field.shape) != field.shape
+        or group_name(gauge_group(group or field.group)) != group_name(field.group)
+        or checked_twist(twist or field.twist, len(field.shape), field.group) != field.twist
+    ):
+        raise InputError(
+            f"the shape, group or twist that is asked for is not that of {path}: {field}"
+        )
+    return GaugeField(field.links, group or field.group, field.twist)
+
+
+def _group(about: Mapping[str, Any]) -> MatrixGroup:
+    return group_of_family(about["family"], about["colours"])
+
+
+def _links(states: Array) -> Array:
+    return states["links"] if states.dtype.names else states
+
+
+def _latest_field(path: Path, chain: int) -> GaugeField:
     stored = directory.load(path)
     with directory.reading(path):
         about = stored.settings["about"].get("links")
@@ -90,14 +115,7 @@ def read_gauge(
                 f"the run in {path} has {'no field yet' if about else 'no gauge field'}"
             )
         state = stored.final[whole_number("chain", chain, 0, len(stored.final) - 1)]
-        links = state["links"] if state.dtype.names else state
-        field = GaugeField(
-            links, group_of_family(about["family"], about["colours"]), about["twist"]
-        )
-    given = GaugeField(links, group or field.group, twist or field.twist)
-    if repr(given) != repr(field) or tuple(shape or field.shape) != field.shape:
-        raise InputError(f"the shape, group or twist that is given is not that of {path}: {field}")
-    return field
+        return GaugeField(_links(state), _group(about), about["twist"])
 
 
 def names_a_file(target: Model, init: Any) -> bool:
@@ -122,5 +140,9 @@ def read_start(target: Model, path: str | os.PathLike[str]) -> Array:
     if Path(path).is_dir():
         states = directory.load(path).final
         assert states is not None
+        if not target.site_fields:
+            states = _links(states)
+        elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
+            raise InputError(f"the run in {path} has no site field {min(missing)!r}")
         return states[0] if len(states) == 1 else states
     return field.links

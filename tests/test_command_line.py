@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from conftest import has_gpu
 from hypothesis import given
@@ -127,6 +128,7 @@ def test_init_prints_the_built_in_example(command):
         ("measure small.toml", "none of the formats"),
         ("measure small.toml --flow-step 0.1", "need --flow-time"),
         ("measure small.toml --shape 4by4", "a shape is"),
+        ("measure small.toml --wilson-loops 3", "two sizes"),
         ("convert small.toml b --format nersc", "none of the formats"),
     ],
 )
@@ -235,6 +237,23 @@ def test_a_wall_time_ends_the_command_well_with_the_run_unfinished(command):
     assert (status, "0 of 40" in output, "stopped at the wall time" in errors) == (0, True, True)
 
 
+def test_extents_may_be_spelled_as_in_options():
+    typed = runfile.parse(SMALL, ["lattice.shape=4x6", "wilson_loops.size=2x3"])
+    assert typed == runfile.parse(SMALL, ["wilson_loops.size=[2, 3]"])
+
+
+def test_measure_goes_past_a_damaged_file_and_then_exits_with_2(command):
+    gh.write_gauge("good", np.ones((2, 2, 2, 1, 1)), "nersc")
+    status, output, errors = command("measure", "good", "small.toml", "good", "--json")
+    assert [json.loads(line)["plaquette"] for line in output.splitlines()] == [1, 1]
+    assert (status, errors.count("\n"), "cannot read small.toml" in errors) == (2, 1, True)
+
+
+def test_verify_starts_from_a_run_of_several_chains(command):
+    command("run", "small.toml", "--out", "a", "--set", "chains=2")
+    assert command("verify", "small.toml", "--set", "lattice.start=a", "--effort", "0.3")[0] == 0
+
+
 def test_a_heat_bath_run_file(command, tmp_path):
     (tmp_path / "a.toml").write_text(SMALL.split("[hmc]")[0] + "[HeatBath]\nupdates = 30")
     assert "4 sweeps of over-relaxation" in command("run", "a.toml", "--out", "a")[1]
@@ -247,7 +266,8 @@ def test_a_twisted_run_is_measured_converted_and_continued(command, tmp_path):
     plaquette = gh.load("a").observables["plaquette"][1, -1]
     (tmp_path / "job").mkdir()
     for name, format in (("job/b", "NERSC"), ("c", "npy")):
-        assert command("convert", "a", name, "--format", format, "--chain", "1")[0] == 0
+        status, _, errors = command("convert", "a", name, "--format", format, "--chain", "1")
+        assert (status, "read it with --twist xt=1" in errors) == (0, format == "npy")
     assert "--overwrite" in command("convert", "a", "c", "--format", "npy")[2]
     sources = ("a", "job/b", "a/configurations/chain1-00000040.npy")
     lines = command("measure", *sources, "--chain", "1", "--json", "--flow-time", "0.2")[1]

@@ -1,14 +1,16 @@
 """The commands that take gauge files."""
 
+import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gaugehmc.cli.options import AsJson, DeviceName, Threads, parse_shape, parse_twist
-from gaugehmc.errors import InputError
+from gaugehmc.cli.options import AsJson, DeviceName, Threads, parse_shape, parse_size, parse_twist
+from gaugehmc.errors import InputError, one_of
 from gaugehmc.jit import open_device
 from gaugehmc.lattice.gauge import tools
 from gaugehmc.lattice.gauge.field import GaugeField
@@ -27,9 +29,9 @@ Chain = Annotated[int, typer.Option("--chain", metavar="N", help="Of a run direc
 _ALONG_FLOW = ("t", "plaquette", "energy_clover", "t2_energy", "topological_charge")
 
 
-def _read(path: Path, shape: Shape, group: Group, twist: Twist, chain: int) -> GaugeField:
-    return read_gauge(
-        path,
+def _reader(shape: Shape, group: Group, twist: Twist, chain: int) -> Callable[[Path], GaugeField]:
+    return functools.partial(
+        read_gauge,
         shape=None if shape is None else parse_shape(shape),
         group=None if group is None else parse_group(group),
         twist=None if twist is None else parse_twist(twist),
@@ -69,17 +71,24 @@ def measure(
     elif flow_step is not None or flow_action is not None:
         raise InputError("--flow-step and --flow-action need --flow-time")
     if wilson_loops is not None:
-        if len(size := parse_shape(wilson_loops)) != 2:
-            raise InputError(f"--wilson-loops takes two sizes, such as 4x8, not {wilson_loops!r}")
-        extras.append(WilsonLoops(*size))
+        extras.append(WilsonLoops(*parse_size(wilson_loops)))
     if missing := [path for path in files if not path.exists()]:
         raise InputError(f"{missing[0]} does not exist")
-    measuring = tools.Measuring(open_device(device, threads))
+    measuring, status = tools.Measuring(open_device(device, threads)), 0
+    read = _reader(shape, group, twist, chain)
     for path in files:
-        field = _read(path, shape, group, twist, chain)
+        try:
+            field = read(path)
+        except InputError as error:
+            # One damaged file should not cost the rest of an ensemble.
+            print(f"gaugehmc: {error}", file=sys.stderr)
+            status = 2
+            continue
         found = measuring(field, [*tools.standard_observables(field, slices), *extras])
         record = _record(path, field, found)
         print(json.dumps(record) if as_json else _as_text(record), flush=True)
+        del field  # or two would be held while the next is read
+    raise typer.Exit(status)
 
 
 def _record(path: Path, field: GaugeField, found: dict[str, Any]) -> dict[str, Any]:
@@ -135,6 +144,9 @@ def convert(
     chain: Chain = 0,
 ) -> None:
     """Write a gauge file, or a run directory's latest field, in another format."""
-    field = _read(source, shape, group, twist, chain)
+    field = _reader(shape, group, twist, chain)(source)
     write_gauge(destination, field, format, precision=precision, label=label, overwrite=overwrite)
     print(f"wrote {field} to {destination}", file=sys.stderr)
+    if field.twist and one_of("format", format, FORMATS) == "npy":
+        planes = ",".join(f"{plane}={n}" for plane, n in field.twist.items())
+        print(f"npy does not record a twist: read it with --twist {planes}", file=sys.stderr)

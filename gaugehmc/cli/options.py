@@ -37,11 +37,22 @@ def parse_duration(text: str) -> float:
     return sum(float(n) * _SECONDS[unit] for n, unit in re.findall(f"({_NUMBER})([dhms])", words))
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    extents = re.split(r"[\s,x×]+", text.lower().strip(" []()"))
-    if not 2 <= len(extents) <= 4 or not all(re.fullmatch("0*[1-9][0-9]{0,8}", n) for n in extents):
+def extents_in(text: str) -> list[int]:
+    """Those of "4x4x8" or "[4, 4, 8]", and none for any other text."""
+    words = re.split(r"[\s,x×]+", text.lower().strip(" []()"))
+    return list(map(int, words)) if all(re.fullmatch("0*[1-9][0-9]{0,8}", n) for n in words) else []
+
+
+def parse_shape(text: str) -> list[int]:
+    if not 2 <= len(extents := extents_in(text)) <= 4:
         raise InputError(f"a shape is 2 to 4 extents, such as 4x4x4x8, not {text!r}")
-    return tuple(map(int, extents))
+    return extents
+
+
+def parse_size(text: str) -> list[int]:
+    if len(sides := extents_in(text)) != 2:
+        raise InputError(f"--wilson-loops takes two sizes, such as 4x8, not {text!r}")
+    return sides
 
 
 def parse_twist(text: str) -> dict[str, int]:

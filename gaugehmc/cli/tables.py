@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from gaugehmc.cli.options import extents_in
 from gaugehmc.errors import InputError, one_of
 from gaugehmc.lattice.gauge.actions import ACTIONS, Action
 from gaugehmc.lattice.gauge.flow import Flow
@@ -25,8 +26,14 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _extents(value: Any) -> Any:
+    """As options spell them too: "4x4x8"."""
+    return (extents_in(value) or value) if isinstance(value, str) else value
+
+
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
+Extents = Annotated[list[Count], BeforeValidator(_extents)]
 
 
 class Table(BaseModel):
@@ -48,7 +55,7 @@ class _Smearable(Table):
 
 
 class LatticeTable(Table):
-    shape: list[Count]
+    shape: Extents
     group: str = "SU(3)"
     boundary: str = "periodic"
     twist: dict[str, Whole] = {}
@@ -105,7 +112,7 @@ class MeasureTable(_Smearable):
 
 
 class WilsonLoopsTable(_Smearable):
-    size: list[Count] = Field(min_length=2, max_length=2)
+    size: Extents = Field(min_length=2, max_length=2)
     every: Count = 1
 
     def measurement(self) -> Measurement:

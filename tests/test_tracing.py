@@ -135,7 +135,7 @@ def writes_outer_memory_in_a_loop(x):
         (lambda x: x[0] if x[0] > 0 else 0, "np.where"),
         (lambda x: math.exp(x[0]), "np.exp"),
         (lambda x: x[x > 0], "np.where"),
-        (lambda x: np.sort(x), "numpy.sort"),
+        (lambda x: np.argsort(x), "numpy.argsort"),
         (lambda x: None, "NoneType"),
         (lambda x: tracing.real_number(x), "one number"),
         (lambda x: tracing.real_number(1j * x[0]), ".real"),

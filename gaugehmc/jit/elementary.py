@@ -1,4 +1,4 @@
-"""exp, log, sin and cos from arithmetic alone, good to about two roundings.
+"""exp, log, sin, cos and their relatives from arithmetic alone, good to two or three roundings.
 
 LLVM would call the C library for them one lane at a time. They are only ever traced: the argument
 reductions rely on the graph fusing `a - k*b`.
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from manifolds.tracing import Array
+from manifolds.tracing.special import polynomial
 
 # Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2.0**52
@@ -28,13 +29,6 @@ def _bits(x: float) -> int:
     return int(np.float64(x).view(np.int64))
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    total: Array = 0.0
-    for coefficient in reversed(coefficients):
-        total = coefficient + total * x
-    return total
-
-
 def _reduce(x: Array, period: Sequence[float]) -> tuple[Array, Array]:
     """k + _ROUNDER and x - k·period, for the nearest integer k."""
     shifted = _ROUNDER + x * (1 / period[0])
@@ -43,14 +37,31 @@ def _reduce(x: Array, period: Sequence[float]) -> tuple[Array, Array]:
     return shifted, x
 
 
+def _power_of_two(shifted: Array) -> Array:
+    """2ᵏ from k + _ROUNDER."""
+    return ((shifted.view(np.int64) + 1023) << 52).view(np.float64)
+
+
 def exp(x: Array) -> Array:
     shifted, r = _reduce(np.clip(x, -746.0, 710.0), _LOG_2)
-    result = _polynomial(r, [1 / math.factorial(k) for k in range(14)])
+    result = polynomial(r, [1 / math.factorial(k) for k in range(14)])
     # 2ᵏ in two halves, each of which is a normal number even where the result is not.
     first_half = _ROUNDER + (shifted - _ROUNDER) / 2
     for half in (first_half, shifted - first_half + _ROUNDER):
-        result = result * ((half.view(np.int64) + 1023) << 52).view(np.float64)
+        result = result * _power_of_two(half)
     return result
+
+
+def expm1(x: Array) -> Array:
+    shifted, r = _reduce(np.clip(x, -40.0, 710.0), _LOG_2)
+    near = r + r * r * polynomial(r, [1 / math.factorial(k) for k in range(2, 15)])
+    half = _power_of_two(shifted - 1)  # 2ᵏ itself may overflow
+    return np.where(shifted == _ROUNDER, near, 2 * (half - 0.5 + half * near))
+
+
+def tanh(x: Array) -> Array:
+    grown = expm1(2 * np.minimum(np.abs(x), 20.0))
+    return np.where(x < 0, -grown, grown) / (grown + 2)
 
 
 def log(x: Array) -> Array:
@@ -61,17 +72,25 @@ def log(x: Array) -> Array:
     f = (bits - (exponent << 52)).view(np.float64) - 1
     k = (exponent + _bits(_ROUNDER)).view(np.float64) - _ROUNDER - np.where(subnormal, 54.0, 0.0)
     s = f / (2 + f)
-    tail = s * s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(1, 11)])
+    tail = s * s * polynomial(s * s, [2 / (2 * n + 1) for n in range(1, 11)])
     result = f - s * (f - tail) + k * _LOG_2[1] + k * _LOG_2[0]
     special = np.where(x == 0, -np.inf, np.where(x > 0, np.inf, np.nan))
     return np.where((x > 0) & (x < np.inf), result, special)
 
 
+def log1p(x: Array) -> Array:
+    # Through its bits, x is rounded once and for all, and no product is fused into these sums.
+    x = x.view(np.int64).view(np.float64)
+    whole = 1 + x
+    lost = (x - (whole - 1)) / whole
+    return log(whole) + np.where(np.isnan(lost), 0.0, lost)
+
+
 def _sine(x: Array, quarter_turns: int) -> Array:
     shifted, r = _reduce(np.where(np.abs(x) < MAX_ANGLE, x, np.nan), _HALF_PI)
-    odd_terms = _polynomial(r * r, [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(8)])
+    odd_terms = polynomial(r * r, [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(8)])
     sine = r + r * r * r * odd_terms
-    cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(9)])
+    cosine = polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(9)])
     quadrant = shifted.view(np.int64) + quarter_turns
     size = np.where((quadrant & 1) == 0, sine, cosine)
     return (size.view(np.int64) ^ ((quadrant & 2) << 62)).view(np.float64)
@@ -79,7 +98,10 @@ def _sine(x: Array, quarter_turns: int) -> Array:
 
 FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "exp": exp,
+    "expm1": expm1,
+    "tanh": tanh,
     "log": log,
+    "log1p": log1p,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
 }

@@ -1,14 +1,17 @@
-"""Rewrites a graph in the operations that an emitter has: large products become loops."""
+"""Rewrites a graph in the operations that an emitter has: sums and large products become loops."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from manifolds.tracing import Array, Spec, Tracer, graph, products, regions
+from manifolds.tracing import Array, Function, Spec, Tracer, graph, products, regions
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node, constant
+from manifolds.tracing.special import COMPOSITES
+from manifolds.tracing.tracer import on_nodes
 from manifolds.tracing.walker import Rebuilder
 
 # Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
@@ -22,6 +25,7 @@ class Lowering(Rebuilder):
     def __init__(self, expansions: Mapping[str, Callable[[Array], Array]]) -> None:
         self.expansions = expansions
         self.lowered: dict[Subroutine, Subroutine] = {}
+        self.tables: dict[tuple[Node, ...], Node] = {}
 
     def subroutine(self, original: Subroutine) -> Subroutine:
         if original not in self.lowered:
@@ -33,8 +37,33 @@ class Lowering(Rebuilder):
 
     def primitive(self, node: Node, *args: Node) -> Node:
         if node.op in self.expansions:
-            return self.expansions[node.op](*map(Tracer, args)).entries.item()
+            return on_nodes(self.expansions[node.op], *args)
+        if node.op in COMPOSITES:
+            formula = _formula(node.op, len(args))
+            return self.walk(formula.outputs, dict(zip(formula.inputs, args, strict=True)))[0]
         return super().primitive(node, *args)
+
+    def on_pick(self, node: Node, index: Node, *entries: Node) -> Node:
+        return regions.read(self.tables.get(entries) or _in_memory(np.array(entries)), index)
+
+    def on_sum(self, node: Node, count: Node, *captured: Node) -> Sequence[Node]:
+        """A total is carried in a register, or in scratch memory if it has bins."""
+        region: regions.Sum = node.attr
+        outer, enclosing = dict(zip(region.captured, captured, strict=True)), self.tables
+        wanted = dict.fromkeys(tuple(outer[x] for x in n.args[1:]) for n in region.lookups)
+        self.tables = {entries: _in_memory(np.array(entries)) for entries in wanted}
+
+        def turn(index: Node, totals: list[Node]) -> list[Node]:
+            return list(map(_added, totals, self.terms(region, captured, index)))
+
+        zeros = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
+        totals = regions.loop(count, zeros, turn)
+        self.tables = enclosing
+        return [
+            regions.read(total, constant(0), i) if term.bins > 1 else total
+            for total, term in zip(totals, region.terms, strict=True)
+            for i in range(term.bins)
+        ]
 
     def on_call(self, node: Node, *args: Node) -> Sequence[Node]:
         return self.subroutine(node.attr).call([arg for arg in args if arg.kind is not Kind.DATA])
@@ -49,6 +78,17 @@ class Lowering(Rebuilder):
             return list(result.swapaxes(0, 1).flat)
         a = np.reshape(left, (product.rows, product.inner, product.parts))
         return list(_looped_product(a, b).flat)
+
+
+@functools.cache
+def _formula(op: str, arguments: int) -> Subroutine:
+    return Function(COMPOSITES[op], *[Spec()] * arguments).subroutine
+
+
+def _added(total: Node, term: regions.Term) -> Node:
+    if term.bins == 1:
+        return total + term.value
+    return regions.write(total, term.bin, [regions.read(total, term.bin) + term.value])
 
 
 def _in_memory(array: Array) -> Node:

@@ -1,6 +1,8 @@
 """Records NumPy code about one point as a graph of scalars, to derive, batch or compile it."""
 
-from manifolds.tracing.functions import Function, faithful, grad, real_number, value_and_grad
+from manifolds.tracing.composed import log_softmax, logsumexp, softmax
+from manifolds.tracing.diagnosis import faithful
+from manifolds.tracing.functions import Function, grad, real_number, value_and_grad
 from manifolds.tracing.graph import Array, TraceError, is_tracing
 from manifolds.tracing.loops import choose, repeat, repeat_while_any, sum_over, tabulate, while_loop
 from manifolds.tracing.memory import Data, Scratch, blank_rows
@@ -20,9 +22,12 @@ __all__ = [
     "faithful",
     "grad",
     "is_tracing",
+    "log_softmax",
+    "logsumexp",
     "real_number",
     "repeat",
     "repeat_while_any",
+    "softmax",
     "sum_over",
     "tabulate",
     "value_and_grad",

@@ -9,9 +9,14 @@ from typing import Any
 import numpy as np
 
 from manifolds.tracing import graph
-from manifolds.tracing.graph import Node
+from manifolds.tracing.graph import Kind, Node
 from manifolds.tracing.products import Product
+from manifolds.tracing.regions import Sum
 from manifolds.tracing.walker import Walker
+
+# Numbers that a node holds for one stretch of a sum, and that all of its nodes hold together.
+_STRETCH, _ALL_STRETCHES = 2**14, 2**23
+_ON_STRETCHES = {*graph.PRIMITIVES, "variable", "copy", "read", "pick"}
 
 
 class Evaluator(Walker):
@@ -45,6 +50,23 @@ class Evaluator(Walker):
             memory[index + offset, self.points] = value
         return memory
 
+    def on_pick(self, node: Node, index: Any, *entries: Any) -> Any:
+        return entries[index]
+
+    def on_sum(self, node: Node, count: Any, *captured: Any) -> list[Any]:
+        region: Sum = node.attr
+        if (
+            all(inner.op in _ON_STRETCHES for inner in region.body)
+            and all(outer.kind is not Kind.SCRATCH for outer in region.captured)
+            and all(isinstance(value, np.ndarray | np.generic) for value in captured)
+        ):
+            return _Stretches(len(self.points)).totals(region, count, captured)
+        totals: list[Any] = [[np.float64(0)] * term.bins for term in region.terms]
+        for index in np.arange(count):
+            for bins, term in zip(totals, self.terms(region, captured, index), strict=True):
+                bins[term.bin] = bins[term.bin] + term.value
+        return [total for bins in totals for total in bins]
+
     def on_matmul(self, node: Node, *args: Any) -> Any:
         product: Product = node.attr
         dtype = np.complex128 if product.parts == 2 else np.float64
@@ -64,3 +86,38 @@ class Evaluator(Walker):
                 break
             carried = body(index, carried)
         return carried
+
+
+class _Stretches(Evaluator):
+    """Many turns of a sum at once: values broadcast to (points, turns)."""
+
+    def __init__(self, points: int) -> None:
+        super().__init__((points,))
+        self.tables: dict[Node, Any] = {}
+
+    def on_read(self, node: Node, memory: Any, index: Any) -> Any:
+        return memory[node.attr :][index]
+
+    def on_pick(self, node: Node, index: Any, *entries: Any) -> Any:
+        if node in self.tables:
+            return self.tables[node][:, np.atleast_1d(index)]
+        return sum(np.where(index == i, entry, 0.0) for i, entry in enumerate(entries))
+
+    def totals(self, region: Sum, count: int, captured: Sequence[Any]) -> list[Any]:
+        points, outer = len(self.points), dict(zip(region.captured, captured, strict=True))
+        self.tables = {n: self.stack([outer[x] for x in n.args[1:]]) for n in region.lookups}
+        columns = [x if n.kind is Kind.DATA else np.reshape(x, (-1, 1)) for n, x in outer.items()]
+        turns = max(min(_STRETCH, _ALL_STRETCHES // len(region.body)) // max(points, 1), 1)
+        totals = [np.zeros((term.bins, points)) for term in region.terms]
+        for start in range(0, count, turns):
+            index = np.arange(start, min(start + turns, count))
+            terms: list[Any] = self.terms(region, columns, index)
+            for total, term in zip(totals, terms, strict=True):
+                values = np.broadcast_to(term.value, (points, len(index)))
+                if term.bins == 1:
+                    total += values.sum(axis=1)
+                else:
+                    places = term.bin * points + self.points[:, None]
+                    places = np.broadcast_to(places, values.shape).ravel()
+                    total += np.bincount(places, values.ravel(), total.size).reshape(total.shape)
+        return [row for total in totals for row in total]

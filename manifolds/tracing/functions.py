@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from manifolds.tracing import graph, products, reverse, trees
+from manifolds.tracing import graph, reverse, trees
 from manifolds.tracing.evaluation import Evaluator
 from manifolds.tracing.graph import Array, Kind, Node, TraceError
 from manifolds.tracing.tracer import Tracer
 from manifolds.tracing.trees import Spec
-from manifolds.tracing.walker import Rebuilder
+from manifolds.tracing.walker import Rebuilder, fuse_sums
 
 MAX_INLINED = 1500
 """A function of more operations than this is compiled once and called."""
@@ -30,7 +30,7 @@ class Subroutine:
         nodes = graph.schedule(outputs, set(inputs))
         if any(node.op == "variable" for node in nodes):
             raise TraceError("a traced function must take every traced value as an argument")
-        self.size = len(nodes)
+        self.size = sum(len(node.attr.body) if node.op == "sum" else 1 for node in nodes)
         self.data = tuple(node for node in nodes if node.op == "data")
         self.arguments = self.inputs + self.data
 
@@ -43,7 +43,7 @@ class Subroutine:
         return Rebuilder().walk(self.outputs, dict(zip(self.inputs, args, strict=True)))
 
     def call(self, args: Sequence[Node]) -> list[Node]:
-        data = [products.data_node(node.attr.values) for node in self.data]
+        data = [graph.node("data", Kind.DATA, attr=node.attr) for node in self.data]
         parent = graph.node("call", Kind.TUPLE, *args, *data, attr=self, varying=True)
         return graph.results(parent, [node.kind for node in self.outputs])
 
@@ -62,10 +62,12 @@ class Subroutine:
 def _count_operations(outputs: Sequence[Node], known: Sequence[Node]) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for node in graph.schedule(outputs, set(known)):
-        if node.op == "loop":
-            turns = _TYPICAL_TURNS if node.attr.masked else node.args[0].attr or _TYPICAL_TURNS
-            body = _count_operations(node.attr.updates, node.attr.captured)
-            counts.update({op: turns * count for op, count in body.items()})
+        if node.op in ("loop", "sum"):
+            region, is_loop = node.attr, node.op == "loop"
+            count = None if is_loop and region.masked else node.args[0]
+            turns = count.attr if count and count.op == "constant" else _TYPICAL_TURNS
+            body = _count_operations(region.updates if is_loop else region.outputs, region.captured)
+            counts.update({op: turns * n for op, n in body.items()})
         elif node.op == "call":
             counts.update(node.attr.operations)
         elif node.op == "matmul":
@@ -135,42 +137,6 @@ class Function:
         return trees.map_tree(assemble, self.result_specs)
 
 
-def faithful(function: Callable[..., Any], *examples: Array) -> Function:
-    """A user's function traced, and seen to give on the examples what it gives without tracing.
-
-    That catches what a trace cannot: random numbers, hidden state, and any corner of NumPy that
-    the tracer imitates wrongly.
-    """
-    examples = tuple(map(np.asarray, examples))
-
-    def on_numbers() -> list[Array]:
-        with np.errstate(all="ignore"):
-            return trees.leaves(function(*(example.copy()[()] for example in examples)))
-
-    try:
-        traced = Function(function, *(Spec(example.shape, example.dtype) for example in examples))
-    except TraceError:
-        raise
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
-        on_numbers()  # a plain mistake is best reported as NumPy reports it
-        raise TraceError(
-            f"the function runs on numbers but cannot be traced ({error}): build arrays with "
-            "np.stack or np.zeros_like, and index with a traced integer through Data"
-        ) from error
-    try:
-        expected = on_numbers()
-    except TraceError:
-        return traced  # it uses something, such as scratch memory, that exists only in a trace
-    for plain, recorded in zip(expected, trees.leaves(traced(*examples)), strict=True):
-        plain = np.reshape(plain, recorded.shape)
-        if not (np.isclose(recorded, plain, rtol=1e-6, atol=1e-6) | ~np.isfinite(plain)).all():
-            raise TraceError(
-                f"the function gives {plain} on numbers but {recorded} when traced: it must not "
-                "be random or keep state, and should build arrays with np.stack, not np.array"
-            )
-    return traced
-
-
 def real_number(value: Any) -> Array:
     """`value` as one real number, or an error that says what it is instead."""
     array = Tracer(value) if graph.is_tracing() else np.asarray(value)
@@ -181,27 +147,29 @@ def real_number(value: Any) -> Array:
     return array.reshape(()).astype(float)
 
 
+def _derived(function: Callable[..., Any], x: Array, args: Any, with_value: bool) -> Any:
+    if not graph.is_tracing():
+        spec = Spec(np.shape(x), np.result_type(np.asarray(x), float))
+        return Function(lambda point: _derived(function, point, args, with_value), spec)(x)
+    spec = trees.spec_of(Tracer(x) * 1.0)
+    # Fresh copies, so that each entry is an input of its own even if x repeats a node.
+    inputs = [Node("copy", Kind.REAL, (node,)) for node in spec.nodes(x)]
+    start = Node("marker", Kind.TUPLE)
+    value = real_number(function(spec.build(iter(inputs)), *args)).entries.item()
+    gradient = reverse.pullback([value], [graph.constant(1.0)], inputs)
+    if not with_value:
+        return spec.build(iter(fuse_sums(gradient, start)))
+    return trees.unflatten((Spec(), spec), fuse_sums([value, *gradient], start))
+
+
 def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Array, Array]]:
     """x ↦ (f(x), ∂f/∂x) for real f. For complex x the gradient is ∂f/∂Re x + i ∂f/∂Im x.
 
     On plain arrays, x is one point; wrap the result in a `Function` to evaluate it on batches.
     """
-
-    @functools.wraps(function)
-    def derived(x: Array, *args: Any) -> tuple[Array, Array]:
-        if not graph.is_tracing():
-            spec = Spec(np.shape(x), np.result_type(np.asarray(x), float))
-            return Function(lambda point: derived(point, *args), spec)(x)
-        spec = trees.spec_of(Tracer(x) * 1.0)
-        # Fresh copies, so that each entry is an input of its own even if x repeats a node.
-        inputs = [Node("copy", Kind.REAL, (node,)) for node in spec.nodes(x)]
-        value = real_number(function(spec.build(iter(inputs)), *args))
-        gradient = reverse.pullback([value.entries.item()], [graph.constant(1.0)], inputs)
-        return value, spec.build(iter(gradient))
-
-    return derived
+    return functools.wraps(function)(lambda x, *args: _derived(function, x, args, True))
 
 
 def grad(function: Callable[..., Any]) -> Callable[..., Array]:
     """x ↦ ∂f/∂x."""
-    return lambda x, *args: value_and_grad(function)(x, *args)[1]
+    return lambda x, *args: _derived(function, x, args, False)

@@ -19,6 +19,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from manifolds.tracing.special import COMPOSITES
+
 Array: TypeAlias = Any
 """A NumPy array, a CuPy array, a tracer or a plain number."""
 
@@ -27,6 +29,10 @@ MAX_NODES = 500_000
 
 class TraceError(TypeError):
     """A function did something that cannot be recorded in the graph."""
+
+
+class TooLargeError(TraceError):
+    """The graph would take too long to build and compile."""
 
 
 class Kind(IntEnum):
@@ -63,6 +69,8 @@ LIBRARY_FUNCTIONS: dict[str, np.ufunc] = {
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **LIBRARY_FUNCTIONS,
+    **COMPOSITES,
+    "logaddexp": np.logaddexp,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -156,6 +164,8 @@ class Trace:
 
     nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     masks: list[Node] = field(default_factory=list)
+    limit: int = MAX_NODES
+    has_sums: bool = False
 
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -183,12 +193,15 @@ def current_trace() -> Trace:
 
 def node(op: str, kind: Kind, *args: Node, attr: Any = None, varying: bool = False) -> Node:
     """The one node with this operation and these arguments."""
-    nodes = current_trace().nodes
+    trace = current_trace()
+    nodes = trace.nodes
     key = (op, kind, attr, args)
     found = nodes.get(key)
     if found is None:
-        if len(nodes) >= MAX_NODES:
-            raise TraceError(f"the function is too large to trace (over {MAX_NODES} operations)")
+        if len(nodes) >= trace.limit:
+            raise TooLargeError(
+                f"the function is too large to trace (over {trace.limit} operations)"
+            )
         found = nodes[key] = Node(op, kind, args, attr, varying)
     return found
 
@@ -229,6 +242,8 @@ def cast(a: Node, kind: Kind) -> Node:
         return a
     if kind is Kind.BOOL:
         return apply("ne", kind, a, cast(constant(0), a.kind))
+    if a.op == "to_int" and a.attr == "exact":
+        return a.args[0]
     return apply("to_real" if kind is Kind.REAL else "to_int", kind, a)
 
 

@@ -36,19 +36,25 @@ class Data:
     __array_ufunc__ = None  # so that `x @ data` comes here
 
     def __init__(self, values: Any, node: Node | None = None) -> None:
-        self.values = np.asarray(values, dtype=np.float64)
+        # Not converted yet: a copy would miss later changes to the caller's array.
+        self._source = values if isinstance(values, np.ndarray) else np.asarray(values, np.float64)
         self._node = node
 
+    @property
+    def values(self) -> Array:
+        return np.asarray(self._source, np.float64)
+
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self._source)
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Array) -> Array:
         if not graph.is_tracing():
-            return self.values[np.clip(_from_end(index, len(self)), 0, len(self) - 1)]
-        row = Spec(self.values.shape[1:])
+            rows = np.clip(_from_end(index, len(self)), 0, len(self) - 1)
+            return np.asarray(self._source[rows], np.float64)[()]
+        row = Spec(self._source.shape[1:])
         node = self._node or products.data_node(self.values)
         return _read_row(node, _row_start(index, len(self), row.size), row)
 
@@ -72,16 +78,7 @@ class Scratch:
 
     def __init__(self, rows: int, row: Spec | None = None, node: Node | None = None) -> None:
         self.spec = _ScratchSpec(rows, row or Spec())
-        self._node: Node | None = node or self._zeros()
-
-    def _zeros(self) -> Node:
-        size = self.spec.rows * self.spec.row.size
-        zero = [graph.constant(0.0)]
-        return regions.loop(
-            graph.constant(size),
-            [regions.allocate(size)],
-            lambda index, carried: [regions.write(carried[0], index, zero)],
-        )[0]
+        self._node: Node | None = node or regions.zeros(rows * self.spec.row.size)
 
     def _current(self) -> Node:
         if self._node is None:

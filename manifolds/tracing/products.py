@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,19 +37,22 @@ class Product:
         return args[:-right_size], args[-right_size:]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Table:
     """The contents of a `data` node: numbers that a kernel is handed at run time."""
 
-    values: NDArray[np.float64]
+    shape: tuple[int, ...]
+    content: bytes = field(repr=False)
+
+    @property
+    def values(self) -> NDArray[np.float64]:
+        return np.frombuffer(self.content).reshape(self.shape)
 
 
 def data_node(values: Any) -> Node:
     """A snapshot of `values`, shared with any equal one in this trace."""
-    values = np.array(values, dtype=np.float64, order="C")
-    nodes = graph.current_trace().nodes
-    key = ("data", values.shape, values.tobytes())
-    return nodes.setdefault(key, Node("data", Kind.DATA, attr=Table(values)))
+    values = np.asarray(values, dtype=np.float64)
+    return graph.node("data", Kind.DATA, attr=Table(values.shape, values.tobytes()))
 
 
 def to_parts(array: Scalars, parts: int) -> list[Node]:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from manifolds.tracing import graph, products, regions, scalars
+from manifolds.tracing import graph, products, regions, scalars, special
 from manifolds.tracing.graph import Kind, Node, TraceError, constant, divide
+from manifolds.tracing.regions import Term
 from manifolds.tracing.scalars import real_function as call
+from manifolds.tracing.tracer import on_nodes
+
+_GAUSS = 2 / math.sqrt(math.pi)
 
 
 def _inverse(a: Node) -> Node:
@@ -18,7 +23,13 @@ def _inverse(a: Node) -> Node:
 
 def _pow_partials(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     is_zero = scalars.compare("eq", y, constant(0.0))
-    return b * call("pow", a, b - 1), graph.select(is_zero, y, y * call("log", a))
+    by_base = graph.select(scalars.compare("eq", b, constant(0.0)), b, b * call("pow", a, b - 1))
+    return by_base, graph.select(is_zero, y, y * call("log", a))
+
+
+def _logaddexp_partials(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    gap = on_nodes(special.gap, a, b)
+    return call("expit", gap), call("expit", -gap)
 
 
 # The partial derivatives of y = op(a, …) by each argument.
@@ -49,6 +60,15 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sinh": lambda y, a: (call("cosh", a),),
     "cosh": lambda y, a: (call("sinh", a),),
     "tanh": lambda y, a: (1 - y * y,),
+    "logaddexp": _logaddexp_partials,
+    "expit": lambda y, a: (y * call("expit", -a),),
+    "gammaln": lambda y, a: (on_nodes(special.digamma, a),),
+    "erf": lambda y, a: (_GAUSS * call("exp", -(a * a)),),
+    "erfc": lambda y, a: (-_GAUSS * call("exp", -(a * a)),),
+    "erfcx": lambda y, a: (2 * a * y - _GAUSS,),
+    "log_ndtr": lambda y, a: (
+        divide(constant(math.sqrt(2 / math.pi)), call("erfcx", a * -math.sqrt(0.5))),
+    ),
 }
 
 
@@ -80,44 +100,85 @@ def _merge(flows: Sequence[_Flow]) -> _Flow:
     return _Flow(sum(terms, constant(0.0)), guard)
 
 
-def _through_select(node: Node, flow: _Flow) -> list[_Flow | None]:
-    branches = [node.args[0], scalars.invert(node.args[0])]
-    if flow.guard is not None:
-        branches = [scalars.logical("and", flow.guard, branch) for branch in branches]
-    return [None, *(_Flow(flow.value, branch) for branch in branches)]
+def _both(a: Node | None, b: Node | None) -> Node | None:
+    return a or b if a is None or b is None else scalars.logical("and", a, b)
 
 
-def _through_sum(node: Node, flows: dict[int, Node], active: set[Node]) -> list[Node | None]:
-    """The derivative of a sum is the sum of the derivatives, over the same index."""
-    loop: regions.Loop = node.attr
-    if loop.terms is None:
-        raise TraceError("of the loops, only sum_over has a derivative: unroll this one in Python")
-    if any(captured.kind is Kind.SCRATCH for captured in loop.captured):
+_Outgoing = Iterable[tuple[Node, _Flow]]
+
+
+def _through_scalar(node: Node, flow: _Flow) -> _Outgoing:
+    if node.op in ("select", "pick"):
+        key, *choices = node.args
+        if node.op == "select":
+            taken = [key, scalars.invert(key)]
+        else:
+            taken = [scalars.compare("eq", key, constant(i)) for i in range(len(choices))]
+        flows = [_Flow(flow.value, _both(flow.guard, branch)) for branch in taken]
+        return zip(choices, flows, strict=True)
+    if node.op not in _PARTIALS:
+        raise TraceError("values that pass through scratch memory have no derivative")
+    partials = _PARTIALS[node.op](node, *node.args)
+    return zip(node.args, [_Flow(flow.value * x, flow.guard) for x in partials], strict=True)
+
+
+def _seeds(region: regions.Sum, flows: dict[int, _Flow]) -> list[tuple[Node, _Flow]]:
+    """The cotangent of each term that has one, at a turn."""
+    seeds = []
+    totals = range(sum(term.bins for term in region.terms))
+    for term, places in zip(region.terms, region.by_term(totals), strict=True):
+        if term.bins == 1 and places[0] in flows:
+            seeds.append((term.value, flows[places[0]]))
+        elif any(i in flows for i in places):
+            bars = [flows[i].masked() if i in flows else constant(0.0) for i in places]
+            seeds.append((term.value, _Flow(regions.pick(term.bin, bars), None)))
+    return seeds
+
+
+def _through_sum(node: Node, flows: dict[int, _Flow], active: set[Node]) -> _Outgoing:
+    """The derivative of a sum is the sum of the derivatives, and that of a lookup is binned."""
+    region: regions.Sum = node.attr
+    if any(captured.kind is Kind.SCRATCH for captured in region.captured):
         raise TraceError("a sum that reads scratch memory has no derivative")
-    inputs = [captured for captured in loop.captured if captured in active]
-    terms = [loop.terms[i] for i in flows]
-    partials = pullback(terms, list(flows.values()), inputs, loop.captured)
-    totals = dict(zip(inputs, regions.summation(node.args[0], loop.index, partials), strict=True))
-    return [None] * (1 + len(loop.carried)) + [totals.get(captured) for captured in loop.captured]
+    seeds, outer = _seeds(region, flows), _Flow(constant(1.0), None)
+    if len(flows) == 1 and all(term.bins == 1 for term in region.terms):
+        # Applied afterwards, the cotangent does not make this sum wait for the value's.
+        seeds, outer = [(seeds[0][0], outer)], seeds[0][1]
+    lookups = [lookup for lookup in region.lookups if not active.isdisjoint(lookup.args)]
+    inputs = [captured for captured in region.captured if captured in active] + lookups
+    routes = []
+    for source, flow in _flows(seeds, inputs, {*region.captured, *region.lookups}).items():
+        key, *targets = source.args if source in lookups else (constant(0), source)
+        # An entry that no turn reaches stays guarded, so the turns that do are counted.
+        visits = flow.guard and Term(graph.cast(flow.guard, Kind.REAL), key, len(targets))
+        routes.append((targets, Term(flow.masked(), key, len(targets)), visits))
+    terms = list(dict.fromkeys(term for _, *pair in routes for term in pair if term))
+    totals = dict(zip(terms, regions.binned_sums(node.args[0], region.index, terms), strict=True))
+    for targets, term, visits in routes:
+        for i, target in enumerate(targets):
+            reached = scalars.compare("lt", constant(0.0), totals[visits][i]) if visits else None
+            yield target, _Flow(outer.value * totals[term][i], _both(outer.guard, reached))
 
 
-def _through_tuple(node: Node, flows: dict[int, Node], active: set[Node]) -> Sequence[Node | None]:
-    if node.op == "loop":
+def _through_tuple(node: Node, flows: dict[int, _Flow], active: set[Node]) -> _Outgoing:
+    if node.op == "sum":
         return _through_sum(node, flows, active)
+    if node.op == "loop":
+        raise TraceError("of the loops, only sum_over has a derivative: unroll this one in Python")
+    guard, masked = _either(flows.values()), {i: flow.masked() for i, flow in flows.items()}
     if node.op == "call":
-        return node.attr.pullback(node.args, flows)
-    size = node.attr.rows * node.attr.columns * node.attr.parts
-    return products.pullback(node, [flows.get(i, constant(0.0)) for i in range(size)])
+        bars = node.attr.pullback(node.args, masked)
+    else:
+        size = node.attr.rows * node.attr.columns * node.attr.parts
+        bars = products.pullback(node, [masked.get(i, constant(0.0)) for i in range(size)])
+    return [(arg, _Flow(bar, guard)) for arg, bar in zip(node.args, bars, strict=True) if bar]
 
 
-def pullback(
-    outputs: Sequence[Node],
-    cotangents: Sequence[Node],
-    inputs: Sequence[Node],
-    fixed: Collection[Node] = (),
-) -> list[Node]:
-    """Σᵢ cotangents[i] ∂outputs[i]/∂input for each input, with the `fixed` nodes held constant."""
-    order = graph.schedule(outputs, {*inputs, *fixed})
+def _flows(
+    seeds: Sequence[tuple[Node, _Flow]], inputs: Sequence[Node], fixed: Collection[Node] = ()
+) -> dict[Node, _Flow]:
+    """What reaches each input from the seeded nodes, with the `fixed` nodes held constant."""
+    order = graph.schedule([output for output, _ in seeds], {*inputs, *fixed})
     active = set(inputs)
     for node in order:
         if node.kind >= Kind.REAL and any(arg in active for arg in node.args):
@@ -125,33 +186,28 @@ def pullback(
 
     incoming: dict[Node, list[_Flow]] = defaultdict(list)
     of_results: dict[Node, dict[int, _Flow]] = defaultdict(dict)
-    for output, cotangent in zip(outputs, cotangents, strict=True):
-        incoming[output].append(_Flow(cotangent, None))
+    for output, seed in seeds:
+        incoming[output].append(seed)
     for node in reversed(order):
         if node not in active or (node not in incoming and node not in of_results):
             continue
-        outgoing: list[_Flow | None]
+        if node.op == "result":
+            of_results[node.args[0]][node.attr] = _merge(incoming[node])
+            continue
         if node.kind is Kind.TUPLE:
-            guard = _either(of_results[node].values())
-            flows = {i: flow.masked() for i, flow in of_results[node].items()}
-            bars = _through_tuple(node, flows, active)
-            outgoing = [None if bar is None else _Flow(bar, guard) for bar in bars]
+            outgoing = _through_tuple(node, of_results[node], active)
         else:
-            flow = _merge(incoming[node])
-            if node.op == "result":
-                of_results[node.args[0]][node.attr] = flow
-                continue
-            outgoing = _through_scalar(node, flow)
-        for arg, part in zip(node.args, outgoing, strict=True):
-            if part is not None and arg in active:
+            outgoing = _through_scalar(node, _merge(incoming[node]))
+        for arg, part in outgoing:
+            if arg in active and not graph.equals(part.value, 0):
                 incoming[arg].append(part)
-    return [_merge(incoming[x]).masked() if x in incoming else constant(0.0) for x in inputs]
+    return {x: _merge(incoming[x]) for x in inputs if x in incoming}
 
 
-def _through_scalar(node: Node, flow: _Flow) -> list[_Flow | None]:
-    if node.op == "select":
-        return _through_select(node, flow)
-    if node.op not in _PARTIALS:
-        raise TraceError("values that pass through scratch memory have no derivative")
-    partials = _PARTIALS[node.op](node, *node.args)
-    return [_Flow(flow.value * partial, flow.guard) for partial in partials]
+def pullback(
+    outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Sequence[Node]
+) -> list[Node]:
+    """Σᵢ cotangents[i] ∂outputs[i]/∂input for each input."""
+    seeds = [(y, _Flow(bar, None)) for y, bar in zip(outputs, cotangents, strict=True)]
+    flows = _flows(seeds, inputs)
+    return [flows[x].masked() if x in flows else constant(0.0) for x in inputs]

@@ -82,33 +82,33 @@ def scalar(value: Any) -> Scalar:
         return Complex(constant(value.real), constant(value.imag))
     if isinstance(value, numbers.Real | np.bool_):
         return constant(value)
-    raise TraceError(f"expected a number or an array, not {type(value).__name__}")
+    raise TraceError(f"expected a number or a NumPy array, not {type(value).__name__}")
 
 
-def _real(a: Scalar, name: str) -> Node:
+def as_real(a: Scalar, name: str) -> Node:
     if isinstance(a, Complex):
-        raise TraceError(f"{name} of a complex number cannot be traced")
+        raise TraceError(f"{name} of a complex number cannot be traced: use .real and .imag")
     return a
 
 
 def real_function(op: str, *args: Scalar) -> Node:
-    return apply(op, Kind.REAL, *(cast(_real(arg, op), Kind.REAL) for arg in args))
+    return apply(op, Kind.REAL, *(cast(as_real(arg, op), Kind.REAL) for arg in args))
 
 
 def compare(op: str, a: Scalar, b: Scalar) -> Node:
-    return apply(op, Kind.BOOL, *promote(_real(a, "a comparison"), _real(b, "a comparison")))
+    return apply(op, Kind.BOOL, *promote(as_real(a, "a comparison"), as_real(b, "a comparison")))
 
 
 def bitwise(op: str, a: Scalar, b: Scalar) -> Node:
     shift = op in ("shl", "shr")
-    a, b = promote(_real(a, op), _real(b, op), Kind.INT if shift else Kind.BOOL)
+    a, b = promote(as_real(a, op), as_real(b, op), Kind.INT if shift else Kind.BOOL)
     if a.kind is Kind.REAL:
         raise TraceError("bitwise operators need integers or booleans")
     return apply(op, a.kind, a, b)
 
 
 def logical(op: str, a: Scalar, b: Scalar) -> Node:
-    return bitwise(op, cast(_real(a, op), Kind.BOOL), cast(_real(b, op), Kind.BOOL))
+    return bitwise(op, cast(as_real(a, op), Kind.BOOL), cast(as_real(b, op), Kind.BOOL))
 
 
 def invert(a: Scalar) -> Node:
@@ -116,7 +116,7 @@ def invert(a: Scalar) -> Node:
 
 
 def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
-    condition = _real(condition, "the truth value")
+    condition = as_real(condition, "the truth value")
     if isinstance(a, Node) and isinstance(b, Node):
         return graph.select(condition, a, b)
     return Complex(graph.select(condition, a.real, b.real), graph.select(condition, a.imag, b.imag))
@@ -132,7 +132,7 @@ def divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def floor_divide(a: Scalar, b: Scalar) -> Node:
-    a, b = promote(_real(a, "//"), _real(b, "//"))
+    a, b = promote(as_real(a, "//"), as_real(b, "//"))
     if a.kind is Kind.REAL:
         return real_function("floor", divide(a, b))
     if b.op != "constant" or b.attr <= 0:
@@ -213,12 +213,6 @@ def log(a: Scalar) -> Scalar:
     return Complex(real_function("log", absolute(a)), angle(a))
 
 
-def logaddexp(a: Scalar, b: Scalar) -> Scalar:
-    high, low = maximum(a, b), where(compare("lt", b, a), b, a)
-    result = high + real_function("log1p", exp(low - high))
-    return where(isfinite(high), result, high)
-
-
 def _add(a: Scalar, b: Scalar) -> Scalar:
     # NumPy adds two booleans with `or`.
     return logical("or", a, b) if _is_boolean(a) and _is_boolean(b) else a + b
@@ -262,7 +256,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Scalar]] = {
     np.log: log,
     np.log2: lambda a: divide(log(a), constant(math.log(2))),
     np.log10: lambda a: divide(log(a), constant(math.log(10))),
-    np.logaddexp: logaddexp,
+    np.logaddexp: _partial(real_function, "logaddexp"),
     np.isnan: isnan,
     np.isfinite: isfinite,
     np.less: _partial(compare, "lt"),

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from manifolds.tracing import graph, products, scalars
 from manifolds.tracing.graph import Kind, TraceError
 from manifolds.tracing.products import Scalars
 from manifolds.tracing.scalars import Complex, Scalar
+
+MAX_UNROLLED_ROWS = 32
+"""A longer axis of data becomes a loop."""
+
+HOW_TO_BUILD = (
+    "build arrays with np.stack, np.array([...], like=q) or np.zeros(shape, like=q), "
+    "where q is the function's argument"
+)
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "f": Kind.REAL}
 
@@ -38,7 +44,7 @@ def entries_of(value: Any) -> Scalars:
         raise TraceError(f"a {type(value).__name__} cannot be traced: use a plain array")
     if isinstance(value, list | tuple) and any(isinstance(x, Tracer | list | tuple) for x in value):
         return _of_one_type(np.stack([entries_of(part) for part in value]))
-    return _of_one_type(_map(_entry, np.asarray(value, dtype=object)))
+    return _of_one_type(_map(_entry, np.asarray(plain(value), dtype=object)))
 
 
 def _of_one_type(entries: Scalars) -> Scalars:
@@ -66,16 +72,28 @@ class Tracer(NDArrayOperatorsMixin):
     """Stands for one point's array while a function is recorded."""
 
     __slots__ = ("entries",)
+    __pandas_priority__ = 5000  # so that `series * x` comes here
 
     def __init__(self, entries: Any) -> None:
         self.entries = entries_of(entries)
 
-    @classmethod
-    def _sharing(cls, entries: Any) -> Tracer:
+    @staticmethod
+    def sharing(entries: Any) -> Tracer:
         """Wrap traced scalars without a copy, so that a slice is a view, as in NumPy."""
-        tracer = object.__new__(cls)
+        tracer = object.__new__(Tracer)
         tracer.entries = np.asarray(entries, dtype=object)
         return tracer
+
+    def moved(self, move: Callable[[Any], Any]) -> Tracer:
+        """The result of a function of arrays that only moves or repeats entries."""
+        return self.sharing(move(self.entries))
+
+    def mapped(self, function: Callable[[Scalars], Scalars]) -> Tracer:
+        """The result of a function that treats each entry alike."""
+        return self.sharing(function(self.entries))
+
+    def overwrite(self, value: Tracer) -> None:
+        self[...] = value
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -104,33 +122,39 @@ class Tracer(NDArrayOperatorsMixin):
         return self._part("imag")
 
     def _part(self, name: str) -> Tracer:
-        # NumPy's would be a view, so a write to this copy must not pass in silence.
-        part = elementwise(operator.attrgetter(name), self)
-        part.entries.flags.writeable = False
-        return part
+        def part(entries: Scalars) -> Scalars:
+            # NumPy's would be a view, so a write to this copy must not pass in silence.
+            copied = _map(operator.attrgetter(name), entries)
+            copied.flags.writeable = False
+            return copied
+
+        return self.mapped(part)
 
     @property
     def T(self) -> Tracer:
-        return self._sharing(self.entries.T)
+        return self.moved(np.transpose)
 
     @property
     def mT(self) -> Tracer:
-        return self._sharing(self.entries.mT)
+        return self.moved(np.matrix_transpose)
 
-    def reshape(self, *shape: Any) -> Tracer:
-        return self._sharing(self.entries.reshape(*shape))
+    def reshape(self, *shape: Any, order: Any = "C") -> Tracer:
+        return self.moved(lambda a: a.reshape(*shape, order=order))
 
     def transpose(self, *axes: Any) -> Tracer:
-        return self._sharing(self.entries.transpose(*axes))
+        return self.moved(lambda a: a.transpose(*axes))
 
     def copy(self) -> Tracer:
-        return self._sharing(self.entries.copy())
+        return self.moved(lambda a: a.copy())
 
     def flatten(self) -> Tracer:
-        return self._sharing(self.entries.flatten())
+        return self.moved(lambda a: a.flatten())
+
+    def item(self) -> Tracer:
+        return self.reshape(()).copy()
 
     def astype(self, dtype: Any) -> Tracer:
-        return self._sharing(_cast(self.entries, dtype))
+        return self.mapped(lambda entries: _cast(entries, dtype))
 
     def view(self, dtype: Any) -> Tracer:
         """The same 64 bits, as an integer or as a real number."""
@@ -143,6 +167,7 @@ class Tracer(NDArrayOperatorsMixin):
     diagonal, dot, max, mean = map(_method, (np.diagonal, np.dot, np.max, np.mean))
     min, prod, ravel, squeeze = map(_method, (np.min, np.prod, np.ravel, np.squeeze))
     sum, swapaxes, trace = map(_method, (np.sum, np.swapaxes, np.trace))
+    cumprod, repeat, std, var = map(_method, (np.cumprod, np.repeat, np.std, np.var))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -151,17 +176,20 @@ class Tracer(NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Tracer:
-        return self._sharing(self.entries[_plain_index(key)])
+        key = _plain_index(key)
+        if any(isinstance(part, np.ndarray) and part.size > MAX_UNROLLED_ROWS for part in key):
+            return _dispatch().gather(self, key)
+        return self.moved(operator.itemgetter(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        entries = _cast(entries_of(value), self._sharing(self.entries.flat[:1]).dtype)
+        entries = _cast(entries_of(value), self.sharing(self.entries.flat[:1]).dtype)
         self.entries[_plain_index(key)] = entries if entries.ndim else entries.item()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Scalars:
         """For `np.array([x, y])`. NumPy would take the `.imag` of such an array to be zero."""
         if self.dtype.kind == "c" or dtype not in (None, object):
-            raise TraceError("np.array cannot hold these traced values: use np.stack")
-        return np.fromiter(map(self._sharing, self.entries.flat), object).reshape(self.shape)
+            raise TraceError(f"np.array cannot hold these traced values: {HOW_TO_BUILD}")
+        return np.fromiter(map(self.sharing, self.entries.flat), object).reshape(self.shape)
 
     def __bool__(self) -> NoReturn:
         raise TraceError("Python cannot branch on a traced value: use np.where(condition, a, b)")
@@ -169,159 +197,78 @@ class Tracer(NDArrayOperatorsMixin):
     def __float__(self) -> NoReturn:
         raise TraceError(
             "a traced value has no number yet: use NumPy's functions (np.exp, not math.exp), "
-            "and build arrays with np.stack or np.zeros_like"
+            f"leave out float() and int(), and {HOW_TO_BUILD}"
         )
 
-    __int__ = __index__ = __complex__ = __float__
+    __int__ = __index__ = __complex__ = __round__ = __float__
 
     def __repr__(self) -> str:
         return f"Tracer(shape={self.shape})"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Tracer:
         (out,) = kwargs.pop("out", (None,))
-        if method != "__call__" or kwargs or not (ufunc in scalars.UFUNCS or ufunc is np.matmul):
-            raise TraceError(f"this use of {ufunc.__name__} cannot be traced")
-        result = _matmul(*args) if ufunc is np.matmul else elementwise(scalars.UFUNCS[ufunc], *args)
+        result = _dispatch().call_ufunc(ufunc, method, args, kwargs)
         # `total += x` rebinds a NumPy scalar, but writes into an array.
         if out is None or out.ndim == 0:
             return result
         if not isinstance(out, Tracer):
             raise TraceError("a traced value cannot go into a NumPy array: write a = a + b")
-        out[...] = result
+        out.overwrite(result)
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in _COMPOSED:
-            return _COMPOSED[function](*args, **kwargs)
-        if function not in _REARRANGING and function not in _POLYNOMIAL:
-            raise TraceError(f"{function.__module__}.{function.__name__} cannot be traced")
-        result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
-        if isinstance(result, list | tuple):
-            return [self._sharing(part) if function in _VIEWS else Tracer(part) for part in result]
-        if function in _VIEWS:
-            return self._sharing(result)
-        return Tracer(result)
+        return _dispatch().call_function(function, args, kwargs)
 
 
-def _plain_index(key: Any) -> Any:
-    if any(isinstance(part, Tracer) for part in (key if isinstance(key, tuple) else (key,))):
-        raise TraceError("a traced value cannot be an index or a mask: use np.where")
-    return key
+@functools.cache
+def _dispatch() -> Any:
+    # Not imported above, since NumPy's functions are written in terms of tracers.
+    from manifolds.tracing import dispatch
+
+    return dispatch
 
 
-def _unwrap(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """An array of another library, or a long list of numbers, as NumPy's. The rest is unchanged."""
+    if isinstance(value, _FAMILIAR):
+        return value
     if isinstance(value, list | tuple):
-        return type(value)(map(_unwrap, value))
-    if isinstance(value, Tracer) or (isinstance(value, np.ndarray) and value.dtype.kind in "cO"):
-        return entries_of(value)
-    return value
+        is_long = len(value) > MAX_UNROLLED_ROWS and not any(isinstance(x, Tracer) for x in value)
+        return np.asarray(value) if is_long else value
+    if isinstance(value, type) or not hasattr(value, "__array__"):
+        return value
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TraceError(
+            f"an array of {type(value).__module__.partition('.')[0]} cannot be traced: convert it "
+            "to NumPy outside the function, with .get() or .detach().cpu().numpy()"
+        ) from error
+
+
+_FAMILIAR = (Tracer, np.ndarray, float, int, np.generic, graph.Node)
+
+
+def _plain_index(key: Any) -> tuple[Any, ...]:
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, Tracer) for part in parts):
+        raise TraceError("a traced value cannot be an index or a mask: use np.where")
+    return tuple(map(plain, parts))
 
 
 def elementwise(function: Callable[..., Scalar], *args: Any) -> Tracer:
-    return Tracer._sharing(_map(function, *map(entries_of, args)))
+    return Tracer.sharing(_map(function, *map(entries_of, args)))
 
 
-def _is_large_real_matrix(value: Any) -> bool:
-    return (
-        isinstance(value, np.ndarray)
-        and value.ndim == 2
-        and value.dtype.kind in "biuf"
-        and value.size > products.MAX_UNROLLED
-    )
+def on_nodes(formula: Callable[..., Any], *args: graph.Node) -> graph.Node:
+    return formula(*map(Tracer, args)).entries.item()
 
 
-def _matmul(a: Any, b: Any) -> Tracer:
-    if _is_large_real_matrix(b) and a.ndim in (1, 2):
-        return _matmul(b.T, a.T).T
-    if _is_large_real_matrix(a) and b.ndim in (1, 2) and len(b) == a.shape[1]:
-        real = Tracer(products.data_matmul(a, b.real.entries))
-        return real + 1j * _matmul(a, b.imag) if b.dtype.kind == "c" else real
-    return Tracer(products.matmul(entries_of(a), entries_of(b)))
+def _offer_to_object_arrays() -> None:
+    """On `np.array([x, y])`, NumPy's `exp` calls the method `exp` of each entry, and so on."""
+    others = (np.arcsinh, np.arccosh, np.arctanh, np.cbrt, np.exp2)
+    for ufunc in (*scalars.UFUNCS, *others):
+        setattr(Tracer, ufunc.__name__, _method(ufunc))
 
 
-def _reduction(combine: Callable[..., Any], *initial: Any) -> Callable[..., Tracer]:
-    def reduce(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
-        entries = entries_of(a)
-        axes = normalize_axis_tuple(range(entries.ndim) if axis is None else axis, entries.ndim)
-        kept = [i for i in range(entries.ndim) if i not in axes]
-        result = np.empty([entries.shape[i] for i in kept], dtype=object)
-        moved = entries.transpose(*kept, *axes)
-        for index in np.ndindex(result.shape):
-            terms = moved[(*index, ...)].flat
-            result[index] = functools.reduce(combine, terms, *map(scalars.scalar, initial))
-        return Tracer(np.expand_dims(result, axes) if keepdims else result)
-
-    return reduce
-
-
-_sum = _reduction(operator.add, 0)
-
-
-def _mean(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
-    total = _sum(a, axis, keepdims=keepdims)
-    return total / (a.size // total.size)
-
-
-def _norm(a: Tracer, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    is_vector = a.ndim == 1 or isinstance(axis, int)
-    if ord not in (None, 2 if is_vector else "fro"):
-        raise TraceError("of the norms, only the Euclidean and Frobenius ones can be traced")
-    return elementwise(
-        scalars.root_of_square, _sum((a * a.conj()).real * 1.0, axis, keepdims=keepdims)
-    )
-
-
-def _dot(a: Any, b: Any) -> Tracer:
-    if {np.ndim(a), np.ndim(b)} <= {1, 2}:
-        return _matmul(a, b)
-    return Tracer(np.dot(entries_of(a), entries_of(b)))
-
-
-def _clip(a: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    lowest, highest = -math.inf if a_min is None else a_min, math.inf if a_max is None else a_max
-    return np.minimum(np.maximum(a, lowest), highest)
-
-
-def _filled_like(a: Tracer, fill_value: Any, dtype: Any = None, shape: Any = None) -> Tracer:
-    filled = np.broadcast_to(entries_of(fill_value), a.shape if shape is None else shape)
-    return Tracer(filled).astype(dtype or a.dtype)
-
-
-_COMPOSED: dict[Any, Callable[..., Any]] = {
-    np.sum: _sum,
-    np.prod: _reduction(operator.mul, 1),
-    np.max: _reduction(scalars.maximum),
-    np.min: _reduction(scalars.minimum),
-    np.all: _reduction(scalars.UFUNCS[np.logical_and], True),
-    np.any: _reduction(scalars.UFUNCS[np.logical_or], False),
-    np.mean: _mean,
-    np.linalg.norm: _norm,
-    np.dot: _dot,
-    np.vdot: lambda a, b: _matmul(np.conjugate(np.ravel(a)), np.ravel(b)),
-    np.where: functools.partial(elementwise, scalars.where),
-    np.clip: _clip,
-    np.real: operator.attrgetter("real"),
-    np.imag: operator.attrgetter("imag"),
-    np.angle: lambda z: elementwise(scalars.angle, z),
-    np.shape: operator.attrgetter("shape"),
-    np.ndim: operator.attrgetter("ndim"),
-    np.size: lambda a, axis=None: np.size(a.entries, axis),
-    np.full_like: _filled_like,
-    np.zeros_like: lambda a, *args, **kwargs: _filled_like(a, 0, *args, **kwargs),
-    np.ones_like: lambda a, *args, **kwargs: _filled_like(a, 1, *args, **kwargs),
-}
-
-# NumPy's own code serves for these: they only move entries, or add and multiply them.
-_VIEWS = {
-    *(np.broadcast_to, np.diagonal, np.expand_dims, np.flip, np.matrix_transpose, np.moveaxis),
-    *(np.ravel, np.reshape, np.squeeze, np.swapaxes, np.transpose, np.atleast_1d, np.split),
-}
-_REARRANGING = {
-    *_VIEWS,
-    *(np.append, np.broadcast_arrays, np.concatenate, np.copy, np.diag, np.hstack),
-    *(np.repeat, np.roll, np.stack, np.take, np.tile, np.tril, np.triu, np.vstack),
-}
-_POLYNOMIAL = {
-    *(np.cumprod, np.cumsum, np.diff, np.einsum, np.inner, np.kron, np.outer, np.tensordot),
-    *(np.trace, np.linalg.trace),
-}
+_offer_to_object_arrays()

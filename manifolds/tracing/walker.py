@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from manifolds.tracing import graph, products, regions
@@ -30,12 +30,18 @@ class Walker:
         loop: regions.Loop = node.attr
         initial, captured = args[: len(loop.carried)], args[len(loop.carried) :]
 
-        def body(index: Any, carried: Sequence[Any], outputs: Sequence[Node] = loop.updates) -> Any:
+        def body(index: Any, carried: Sequence[Any]) -> Any:
             values = dict(zip(loop.captured, captured, strict=True))
-            values.update(zip(loop.carried, carried, strict=False))
-            return self.walk(outputs, {**values, loop.index: index})
+            values.update(zip(loop.carried, carried, strict=True))
+            return self.walk(loop.updates, {**values, loop.index: index})
 
         return self.loop(node, count, initial, body)
+
+    def terms(self, region: regions.Sum, captured: Sequence[Any], index: Any) -> list[regions.Term]:
+        """The terms of a sum at one index."""
+        known = dict(zip(region.captured, captured, strict=True))
+        values = iter(self.walk(region.outputs, {**known, region.index: index}))
+        return [regions.Term(next(values), next(values), term.bins) for term in region.terms]
 
     def on_result(self, node: Node, parent: Sequence[Any]) -> Any:
         return parent[node.attr]
@@ -53,9 +59,6 @@ class Rebuilder(Walker):
     def primitive(self, node: Node, *args: Node) -> Node:
         return graph.node(node.op, node.kind, *args, attr=node.attr)
 
-    def on_data(self, node: Node) -> Node:
-        return products.data_node(node.attr.values)
-
     def on_scratch(self, node: Node) -> Node:
         return regions.allocate(node.attr)
 
@@ -69,7 +72,45 @@ class Rebuilder(Walker):
         return node.attr.call([arg for arg in args if arg.kind is not Kind.DATA])
 
     def loop(self, node: Node, count: Any, initial: Sequence[Any], body: Callable[..., Any]) -> Any:
-        if node.attr.terms is None:
-            return regions.loop(count, initial, body, node.attr.masked)
+        return regions.loop(count, initial, body, node.attr.masked)
+
+    def on_sum(self, node: Node, count: Node, *captured: Node) -> Sequence[Node]:
+        return self.one_sum(count, {node: captured})[0]
+
+    def one_sum(self, count: Node, sums: Mapping[Node, Sequence[Node]]) -> list[list[Node]]:
+        """The results of several sums, given what each captures, from a single loop."""
         index = regions.new_index()
-        return regions.summation(count, index, body(index, (), node.attr.terms))
+        parts = [self.terms(node.attr, captured, index) for node, captured in sums.items()]
+        distinct = list(dict.fromkeys(term for part in parts for term in part))
+        totals = dict(zip(distinct, regions.binned_sums(count, index, distinct), strict=True))
+        return [[total for term in part for total in totals[term]] for part in parts]
+
+
+def fuse_sums(outputs: Sequence[Node], start: Node) -> list[Node]:
+    """The same values, with one loop for sums of one length that do not wait for each other.
+
+    Such sums then share their common work, as a value and its gradient do. Nodes older than
+    `start` stay as they are.
+    """
+    older = regions.OlderThan(start)
+    order = graph.schedule(outputs, older) if graph.current_trace().has_sums else []
+    depths: dict[Node, int] = {}
+    groups: dict[tuple[int, Node], list[Node]] = {}
+    for node in order:
+        depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0)
+        if node.op == "sum":
+            depths[node] += 1
+            groups.setdefault((depths[node], node.args[0]), []).append(node)
+    # Scratch memory is written in place, so what uses it must keep its order.
+    if all(len(group) == 1 for group in groups.values()) or any(
+        arg.kind is Kind.SCRATCH for node in order for arg in node.args
+    ):
+        return list(outputs)
+    read = [*outputs, *(arg for node in order for arg in node.args)]
+    values: dict[Node, Any] = {node: node for node in read if node in older}
+    rebuilder = Rebuilder()
+    for key in sorted(groups, key=lambda key: key[0]):
+        (count,) = rebuilder.walk([key[1]], values)
+        sums = {node: rebuilder.walk(node.args[1:], values) for node in groups[key]}
+        values.update(zip(sums, rebuilder.one_sum(count, sums), strict=True))
+    return rebuilder.walk(outputs, values)

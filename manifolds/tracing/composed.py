@@ -1,0 +1,215 @@
+"""NumPy's and SciPy's functions that are written in terms of other functions of arrays."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from manifolds.tracing import operations, scalars, special
+from manifolds.tracing.graph import Array, TraceError
+from manifolds.tracing.tracer import MAX_UNROLLED_ROWS, Tracer, elementwise
+
+
+def _peak(a: Array, axis: Any) -> Array:
+    """A shift that keeps exp(a) in range. It is whole, so it is exact and has no derivative."""
+    highest = np.max(a, axis=axis, keepdims=True)
+    return np.where(np.isfinite(highest), np.floor(highest), 0.0)
+
+
+def _as_array(a: Any) -> Array:
+    is_traced = isinstance(a, list | tuple) and any(isinstance(x, Tracer) for x in a)
+    return np.stack(a) if is_traced else a if isinstance(a, Tracer) else np.asarray(a)
+
+
+def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
+    """log Σ b·exp(a). SciPy's function of this name cannot be traced."""
+    a = _as_array(a) if b is None else np.where(_as_array(b) == 0, -np.inf, _as_array(a))
+    peak = _peak(a, axis)
+    terms = np.exp(a - peak) if b is None else np.exp(a - peak) * _as_array(b)
+    result = peak + np.log(np.sum(terms, axis=axis, keepdims=True))
+    return result if keepdims else np.squeeze(result, axis)[()]
+
+
+def log_softmax(x: Array, axis: Any = None) -> Array:
+    """The logarithm of `softmax`."""
+    shifted = _as_array(x) - _peak(_as_array(x), axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
+
+
+def softmax(x: Array, axis: Any = None) -> Array:
+    """exp(x)/Σ exp(x). SciPy's function of this name cannot be traced."""
+    weights = np.exp(_as_array(x) - _peak(_as_array(x), axis))
+    return weights / np.sum(weights, axis=axis, keepdims=True)
+
+
+def _mean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    total = np.sum(a, axis, keepdims=keepdims)
+    return total / (a.size // total.size)
+
+
+def _var(a: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    spread = a - _mean(a, axis, keepdims=True)
+    total = np.sum((spread * spread.conj()).real, axis, keepdims=keepdims)
+    return total / (a.size // total.size - ddof)
+
+
+def _clip(
+    a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
+    for bound, limit in (
+        (a_min, np.maximum),
+        (min, np.maximum),
+        (a_max, np.minimum),
+        (max, np.minimum),
+    ):
+        if bound is not None:
+            a = limit(a, bound)
+    return a
+
+
+def _diff(a: Array, n: int = 1, axis: int = -1, **ends: Any) -> Array:
+    if ends:
+        return operations.on_entries(np.diff, (a, n, axis), ends)
+    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    for _ in range(n):
+        a = a[(*before, slice(1, None))] - a[(*before, slice(-1))]
+    return a
+
+
+def _take(a: Array, indices: Any, axis: Any = None) -> Array:
+    if axis is None:
+        a, axis = np.ravel(a), 0
+    return a[(slice(None),) * normalize_axis_index(axis, a.ndim) + (np.asarray(indices, int),)]
+
+
+def _sort(a: Array, axis: int = -1) -> Array:
+    entries = list(np.moveaxis(a, axis, 0))
+    if len(entries) > MAX_UNROLLED_ROWS:
+        raise TraceError(f"sort is traced up to {MAX_UNROLLED_ROWS} entries: give value_and_grad")
+    for end in range(1, len(entries)):
+        for i in range(end, 0, -1):
+            low, high = entries[i - 1 : i + 1]
+            swap = (high < low) | np.isnan(low)
+            entries[i - 1 : i + 1] = np.where(swap, high, low), np.where(swap, low, high)
+    return np.stack(entries, axis)
+
+
+def _cross(a: Array, b: Array) -> Array:
+    a, b = _as_array(a), _as_array(b)
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        raise TraceError("cross is traced for 3-vectors only: write out the components")
+    ahead, behind = [1, 2, 0], [2, 0, 1]
+    return a[..., ahead] * b[..., behind] - a[..., behind] * b[..., ahead]
+
+
+def _fill_diagonal(a: Array, val: Any) -> None:
+    if not isinstance(a, Tracer) or a.ndim != 2:
+        raise TraceError("fill_diagonal needs a traced matrix: add np.diag(values) instead")
+    steps, values = np.arange(min(a.shape)), Tracer(val).flatten()
+    a[steps, steps] = values[steps % len(values)]
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
+    filled = Tracer(np.broadcast_to(Tracer(fill_value).entries, shape))
+    return filled.astype(dtype or filled.dtype)
+
+
+def _full_like(a: Tracer, fill_value: Any, dtype: Any = None, shape: Any = None) -> Tracer:
+    if shape is not None or np.ndim(fill_value):
+        return _full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+    return operations.broadcast(lambda _, value: value, a, fill_value).astype(dtype or a.dtype)
+
+
+def _array(values: Any, dtype: Any = None) -> Tracer:
+    array = values.copy() if isinstance(values, Tracer) else Tracer(values)
+    return array.astype(dtype or array.dtype)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.mean: _mean,
+    np.var: _var,
+    np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
+    np.clip: _clip,
+    np.diff: _diff,
+    np.take: _take,
+    np.sort: _sort,
+    np.cross: _cross,
+    np.fill_diagonal: _fill_diagonal,
+    np.polyval: lambda p, x: special.polynomial(_as_array(x), [*list(p)[::-1], 0]),
+    np.outer: lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
+    np.vdot: lambda a, b: np.conjugate(np.ravel(a)) @ np.ravel(b),
+    np.i0: functools.partial(special.bessel, 0),
+    np.real: operator.attrgetter("real"),
+    np.imag: operator.attrgetter("imag"),
+    np.shape: operator.attrgetter("shape"),
+    np.ndim: operator.attrgetter("ndim"),
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.full_like: _full_like,
+    np.empty_like: lambda a, *args, **kwargs: _full_like(a, 0, *args, **kwargs),
+    np.zeros_like: lambda a, *args, **kwargs: _full_like(a, 0, *args, **kwargs),
+    np.ones_like: lambda a, *args, **kwargs: _full_like(a, 1, *args, **kwargs),
+    # These come here when they are given `like=`.
+    np.array: _array,
+    np.full: _full,
+    np.empty: lambda shape, dtype=float: _full(shape, 0, dtype),
+    np.zeros: lambda shape, dtype=float: _full(shape, 0, dtype),
+    np.ones: lambda shape, dtype=float: _full(shape, 1, dtype),
+    np.eye: lambda *args, **kwargs: Tracer(np.eye(*args, **kwargs)),
+}
+
+
+def _composite(op: str) -> Callable[[Array], Array]:
+    return functools.partial(elementwise, functools.partial(scalars.real_function, op))
+
+
+_gammaln, _erfc = _composite("gammaln"), _composite("erfc")
+
+
+def _betaln(a: Array, b: Array) -> Array:
+    return _gammaln(a) + _gammaln(b) - _gammaln(a + b)
+
+
+def _beta(a: Array, b: Array) -> Array:
+    return math.prod(map(special.gamma_sign, (a, b, a + b))) * np.exp(_betaln(a, b))
+
+
+UFUNCS: dict[str, Callable[..., Array]] = {
+    **{op: _composite(op) for op in special.COMPOSITES},
+    "arcsinh": special.arcsinh,
+    "arccosh": special.arccosh,
+    "arctanh": special.arctanh,
+    "cbrt": lambda x: np.sign(x) * np.abs(x) ** (1 / 3),
+    "exp2": lambda x: 2.0**x,
+    "float_power": lambda a, b: (a * 1.0) ** b,
+    "deg2rad": lambda x: x * (np.pi / 180),
+    "radians": lambda x: x * (np.pi / 180),
+    "rad2deg": lambda x: x * (180 / np.pi),
+    "degrees": lambda x: x * (180 / np.pi),
+    "fmax": lambda a, b: np.where((a < b) | np.isnan(a), b, a),
+    "fmin": lambda a, b: np.where((b < a) | np.isnan(a), b, a),
+    "heaviside": lambda x, at_zero: np.where(x == 0, at_zero, (np.sign(x) + 1) / 2),
+    "isinf": lambda x: np.abs(x) == np.inf,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "logit": special.logit,
+    "log_expit": lambda x: -np.logaddexp(0, -x),
+    "gamma": lambda x: special.gamma_sign(x) * np.exp(_gammaln(x)),
+    "loggamma": lambda x: np.where(x < 0, np.nan, _gammaln(x)),
+    "psi": special.digamma,
+    "betaln": _betaln,
+    "beta": _beta,
+    "ndtr": lambda x: _erfc(x * -math.sqrt(0.5)) / 2,
+    "xlogy": lambda x, y: special.times(x, np.log, y),
+    "xlog1py": lambda x, y: special.times(x, np.log1p, y),
+    "i0": functools.partial(special.bessel, 0),
+    "i1": functools.partial(special.bessel, 1),
+    "i0e": functools.partial(special.scaled_bessel, 0),
+    "i1e": functools.partial(special.scaled_bessel, 1),
+}
+"""Ufuncs of real numbers by name, which is how SciPy's are known without importing it."""

@@ -1,0 +1,133 @@
+"""Traces a user's function, checks the trace, and says where and why it failed."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from manifolds.tracing import graph, trees
+from manifolds.tracing.functions import Function
+from manifolds.tracing.graph import Array, TooLargeError, TraceError
+from manifolds.tracing.tracer import HOW_TO_BUILD
+from manifolds.tracing.trees import Spec
+
+MAX_USER_NODES = 150_000
+"""Reached within seconds. The gradient and the kernel around it need room as well."""
+
+_OURS = ("manifolds", "gaugehmc")
+_OTHER_ARRAYS = ("jax", "jaxlib", "torch", "cupy", "tensorflow", "numba")
+_LIBRARIES = (*_OURS, *_OTHER_ARRAYS, "numpy", "scipy", "pandas", "contextlib", "functools")
+
+_WHEN_TOO_LARGE = (
+    "Rows of data stay a loop through elementwise functions, products and indexing that end in a "
+    "sum or a mean, but not through a Python loop, np.array, a DataFrame's @ or an assignment. "
+    "Write it that way or with manifolds.tracing.sum_over, or give value_and_grad"
+)
+# By the start of the name of the function that the user's line called.
+_INSTEAD = {
+    "scipy.special": "logsumexp, softmax and log_softmax are in manifolds.tracing, and the common "
+    "ufuncs of scipy.special work as they are",
+    "scipy.stats": "write the log density out, such as -((x - mu) / sigma)**2 / 2 - np.log(sigma); "
+    "gammaln, betaln, xlogy and log_ndtr of scipy.special can be traced",
+    "scipy.linalg": "use cholesky, solve, inv, det and slogdet of np.linalg, whose solve sees for "
+    "itself that a matrix is triangular",
+    "scipy": "write it with NumPy, or give value_and_grad",
+    "pandas": "take the data out first, with .to_numpy()",
+    **dict.fromkeys(_OTHER_ARRAYS, "use NumPy's functions and arrays, or give value_and_grad"),
+}
+
+
+def _is_users(names: dict[str, Any]) -> bool:
+    return str(names.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+def _definition(function: Any) -> tuple[str, int] | None:
+    """Where the user's function begins, which ours may have wrapped."""
+    pending = [function]
+    for candidate in pending:
+        found = [getattr(candidate, name, None) for name in ("func", "__func__")]
+        if hasattr(candidate, "__code__") and _is_users(candidate.__globals__):
+            return candidate.__code__.co_filename, candidate.__code__.co_firstlineno
+        for cell in getattr(candidate, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                found.append(cell.cell_contents)
+        pending += [x for x in found if callable(x) and not any(x is seen for seen in pending)]
+    return None
+
+
+def _located(message: str, place: tuple[str, int] | None) -> TraceError:
+    if place is None:
+        return TraceError(message)
+    source = linecache.getline(*place).strip()
+    return TraceError(f'{message}\n  File "{place[0]}", line {place[1]}\n    {source}'.rstrip())
+
+
+def _explained(error: Exception, function: Any) -> TraceError:
+    place, called = _definition(function), []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if _is_users(frame.f_globals):
+            place, called = (frame.f_code.co_filename, line), []
+        else:
+            called.append((str(frame.f_globals["__name__"]), frame.f_code.co_name))
+    # NumPy turns the refusal of `array[i] = x` into an error of its own.
+    cause = error.__cause__ if isinstance(error.__cause__, TraceError) else error
+    if isinstance(cause, TooLargeError):
+        return _located(f"{cause}. {_WHEN_TOO_LARGE}", place)
+    module = called[0][0] if called else ""
+    for start, advice in _INSTEAD.items():
+        if any(name.startswith(start) for name, _ in called if module.startswith(start[:5])):
+            return _located(f"this function of {start} cannot be traced: {advice}", place)
+    if isinstance(cause, TraceError):
+        return _located(str(cause), place)
+    return _located(
+        f"the function runs on numbers but cannot be traced ({error}): {HOW_TO_BUILD}, and index "
+        "with a traced integer through Data",
+        place,
+    )
+
+
+def faithful(function: Callable[..., Any], *examples: Array) -> Function:
+    """A user's function traced, and seen to give on the examples what it gives without tracing.
+
+    That catches what a trace cannot: random numbers, hidden state, and any corner of NumPy that
+    the tracer imitates wrongly.
+    """
+    examples = tuple(map(np.asarray, examples))
+
+    def on_numbers() -> list[Array] | None:
+        # A trace has NaN where NumPy's linear algebra raises an error.
+        with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+            return trees.leaves(function(*(example.copy()[()] for example in examples)))
+        return None
+
+    def limited(*args: Array) -> Any:
+        graph.current_trace().limit = MAX_USER_NODES
+        return function(*args)
+
+    try:
+        traced = Function(limited, *(Spec(example.shape, example.dtype) for example in examples))
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+        if not isinstance(error, TraceError):
+            with contextlib.suppress(TraceError):
+                on_numbers()  # a plain mistake is best reported as NumPy reports it
+        raise _explained(error, function) from error
+    try:
+        expected = on_numbers()
+    except TraceError:
+        return traced  # it uses something, such as scratch memory, that exists only in a trace
+    for plain, recorded in zip(
+        expected or (), trees.leaves(traced(*examples)), strict=bool(expected)
+    ):
+        plain = np.reshape(plain, recorded.shape)
+        if not (np.isclose(recorded, plain, rtol=1e-6, atol=1e-6) | ~np.isfinite(plain)).all():
+            raise _located(
+                f"the function gives {plain} on numbers but {recorded} when traced: it must not "
+                f"be random or keep state, and should {HOW_TO_BUILD}",
+                _definition(function),
+            )
+    return traced

@@ -25,7 +25,6 @@ TOLERANCES = {
     **dict.fromkeys([special.i0, special.i1, special.i0e, special.i1e, np.cbrt], (32, 0)),
     **dict.fromkeys([special.erfc, special.erfcx, special.ndtr, special.log_ndtr], (1000, 0)),
     special.gammaln: (8, 64),
-    special.digamma: (64, 64),
     special.gamma: (1000, 0),
 }
 
@@ -33,12 +32,20 @@ TOLERANCES = {
 @pytest.mark.parametrize("function", TOLERANCES, ids=lambda f: f.__name__)
 def test_special_functions_agree_with_scipy(function):
     # At a pole, only the sign of the infinity is a matter of convention.
-    x = WIDE[(np.floor(WIDE) != WIDE) | (WIDE > 0)] if "gamma" in function.__name__ else WIDE
-    x = x[x != 0] if function is special.digamma else x
+    x = WIDE[(np.floor(WIDE) != WIDE) | (WIDE > 0)] if function is special.gamma else WIDE
     relative, absolute = TOLERANCES[function]
     compiled = map_kernel("cpu", lambda y: function(y), x[:, None], 1)[:, 0]
     for found in (compiled, Function(function, Spec())(x)):
         np.testing.assert_allclose(found, function(x), relative * EPS, absolute * EPS + 1e-300)
+
+
+def test_digamma_agrees_with_mpmath():
+    """SciPy's loses digits just above a pole."""
+    x = WIDE[np.isfinite(WIDE) & ((np.floor(WIDE) != WIDE) | (WIDE > 0))][::5]
+    found = map_kernel("cpu", lambda y: special.digamma(y), x[:, None], 1)[:, 0]
+    with mpmath.workdps(40):
+        exact = [float(mpmath.digamma(y)) for y in x]
+    np.testing.assert_allclose(found, exact, 64 * EPS, 64 * EPS)
 
 
 EXACT = {

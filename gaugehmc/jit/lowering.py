@@ -17,6 +17,10 @@ from manifolds.tracing.walker import Rebuilder
 # Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
 # few enough for the 16 registers of AVX2.
 _MAX_ACCUMULATORS = 12
+# One turn of a sum is mostly a chain of dependent operations, too long for a processor to overlap
+# with the next by itself. The terms are still added in order.
+_ABREAST = 4
+_MIN_TURNS_ABREAST = 256
 
 
 class Lowering(Rebuilder):
@@ -56,8 +60,20 @@ class Lowering(Rebuilder):
         def turn(index: Node, totals: list[Node]) -> list[Node]:
             return list(map(_added, totals, self.terms(region, captured, index)))
 
-        zeros = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
-        totals = regions.loop(count, zeros, turn)
+        def several_turns(block: Node, totals: list[Node]) -> list[Node]:
+            indices = [block * _ABREAST + (start + i) for i in range(_ABREAST)]
+            index = regions.new_index()
+            for terms in _abreast(self.terms(region, captured, index), index, indices):
+                totals = list(map(_added, totals, terms))
+            return totals
+
+        totals = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
+        if count.op == "constant" and count.attr >= _MIN_TURNS_ABREAST and region.is_straight:
+            blocks, start = divmod(count.attr, _ABREAST)
+            totals = regions.loop(constant(start), totals, turn) if start else totals
+            totals = regions.loop(constant(blocks), totals, several_turns)
+        else:
+            totals = regions.loop(count, totals, turn)
         self.tables = enclosing
         return [
             regions.read(total, constant(0), i) if term.bins > 1 else total
@@ -83,6 +99,18 @@ class Lowering(Rebuilder):
 @functools.cache
 def _formula(op: str, arguments: int) -> Subroutine:
     return Function(COMPOSITES[op], *[Spec()] * arguments).subroutine
+
+
+def _abreast(
+    terms: Sequence[regions.Term], index: Node, indices: Sequence[Node]
+) -> list[list[regions.Term]]:
+    """The terms at several indices, with their operations side by side."""
+    body, captured = regions.split([x for term in terms for x in term[:2]], [index])
+    copies = [{**{node: node for node in captured}, index: i} for i in indices]
+    for node in body[1:]:
+        for values in copies:
+            Rebuilder().walk([node], values)
+    return [[regions.Term(x[t.value], x[t.bin], t.bins) for t in terms] for x in copies]
 
 
 def _added(total: Node, term: regions.Term) -> Node:

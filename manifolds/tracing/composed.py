@@ -115,7 +115,7 @@ def _fill_diagonal(a: Array, val: Any) -> None:
     a[steps, steps] = values[steps % len(values)]
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
+def _full(shape: Any, fill_value: Any, dtype: Any = None, **layout: Any) -> Tracer:
     filled = Tracer(np.broadcast_to(Tracer(fill_value).entries, shape))
     return filled.astype(dtype or filled.dtype)
 
@@ -157,9 +157,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     # These come here when they are given `like=`.
     np.array: _array,
     np.full: _full,
-    np.empty: lambda shape, dtype=float: _full(shape, 0, dtype),
-    np.zeros: lambda shape, dtype=float: _full(shape, 0, dtype),
-    np.ones: lambda shape, dtype=float: _full(shape, 1, dtype),
+    np.empty: lambda shape, dtype=float, **layout: _full(shape, 0, dtype),
+    np.zeros: lambda shape, dtype=float, **layout: _full(shape, 0, dtype),
+    np.ones: lambda shape, dtype=float, **layout: _full(shape, 1, dtype),
     np.eye: lambda *args, **kwargs: Tracer(np.eye(*args, **kwargs)),
 }
 

@@ -25,10 +25,10 @@ _LIBRARIES = (*_OURS, *_OTHER_ARRAYS, "numpy", "scipy", "pandas", "contextlib", 
 
 _WHEN_TOO_LARGE = (
     "Rows of data stay a loop through elementwise functions, products and indexing that end in a "
-    "sum or a mean, but not through a Python loop, np.array, a DataFrame's @ or an assignment. "
+    "sum or a mean, but not through a Python loop, np.array, np.asarray or an assignment. "
     "Write it that way or with manifolds.tracing.sum_over, or give value_and_grad"
 )
-# By the start of the name of the function that the user's line called.
+# By the package of the function that the user's line called.
 _INSTEAD = {
     "scipy.special": "logsumexp, softmax and log_softmax are in manifolds.tracing, and the common "
     "ufuncs of scipy.special work as they are",
@@ -68,20 +68,22 @@ def _located(message: str, place: tuple[str, int] | None) -> TraceError:
 
 
 def _explained(error: Exception, function: Any) -> TraceError:
-    place, called = _definition(function), []
+    place = _definition(function)
+    called: list[str] = []  # the modules below the user's line
     for frame, line in traceback.walk_tb(error.__traceback__):
         if _is_users(frame.f_globals):
             place, called = (frame.f_code.co_filename, line), []
         else:
-            called.append((str(frame.f_globals["__name__"]), frame.f_code.co_name))
+            called.append(frame.f_globals["__name__"])
+    # SciPy's decorators come before the function that the user asked for.
+    entered = next((name for name in called if not name.startswith("scipy._lib")), "")
+    for library, advice in _INSTEAD.items():
+        if f"{entered}.".startswith(f"{library}."):
+            return _located(f"this function of {library} cannot be traced: {advice}", place)
     # NumPy turns the refusal of `array[i] = x` into an error of its own.
     cause = error.__cause__ if isinstance(error.__cause__, TraceError) else error
     if isinstance(cause, TooLargeError):
         return _located(f"{cause}. {_WHEN_TOO_LARGE}", place)
-    module = called[0][0] if called else ""
-    for start, advice in _INSTEAD.items():
-        if any(name.startswith(start) for name, _ in called if module.startswith(start[:5])):
-            return _located(f"this function of {start} cannot be traced: {advice}", place)
     if isinstance(cause, TraceError):
         return _located(str(cause), place)
     return _located(

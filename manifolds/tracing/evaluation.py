@@ -16,7 +16,6 @@ from manifolds.tracing.walker import Walker
 
 # Numbers that a node holds for one stretch of a sum, and that all of its nodes hold together.
 _STRETCH, _ALL_STRETCHES = 2**14, 2**23
-_ON_STRETCHES = {*graph.PRIMITIVES, "variable", "copy", "read", "pick"}
 
 
 class Evaluator(Walker):
@@ -55,11 +54,7 @@ class Evaluator(Walker):
 
     def on_sum(self, node: Node, count: Any, *captured: Any) -> list[Any]:
         region: Sum = node.attr
-        if (
-            all(inner.op in _ON_STRETCHES for inner in region.body)
-            and all(outer.kind is not Kind.SCRATCH for outer in region.captured)
-            and all(isinstance(value, np.ndarray | np.generic) for value in captured)
-        ):
+        if region.is_straight and all(isinstance(x, np.ndarray | np.generic) for x in captured):
             return _Stretches(len(self.points)).totals(region, count, captured)
         totals: list[Any] = [[np.float64(0)] * term.bins for term in region.terms]
         for index in np.arange(count):

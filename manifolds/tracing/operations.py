@@ -32,7 +32,7 @@ def _loop_label(operands: Sequence[Any], labels: Sequence[Sequence[Any]]) -> tup
     """
     looped: dict[Any, int] = {}
     of_data: dict[Any, int] = {}
-    traced = set()
+    traced: set[Any] = set()
     for operand, names in zip(operands, labels, strict=True):
         if rows := rows_of(operand):
             looped[names[rows.axis]] = rows.count

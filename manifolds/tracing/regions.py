@@ -58,6 +58,11 @@ class Sum:
         captured = set(self.captured)
         return [n for n in self.body if n.op == "pick" and captured.issuperset(n.args[1:])]
 
+    @property
+    def is_straight(self) -> bool:
+        """Whether a turn is scalar operations alone, with no loop, call or scratch memory."""
+        return all(node.kind <= Kind.DATA for node in (*self.body, *self.captured))
+
     def by_term(self, results: Sequence[Value]) -> list[list[Value]]:
         remaining = iter(results)
         return [[next(remaining) for _ in range(term.bins)] for term in self.terms]

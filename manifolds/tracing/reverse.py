@@ -152,7 +152,7 @@ def _through_sum(node: Node, flows: dict[int, _Flow], active: set[Node]) -> _Out
         # An entry that no turn reaches stays guarded, so the turns that do are counted.
         visits = flow.guard and Term(graph.cast(flow.guard, Kind.REAL), key, len(targets))
         routes.append((targets, Term(flow.masked(), key, len(targets)), visits))
-    terms = list(dict.fromkeys(term for _, *pair in routes for term in pair if term))
+    terms = list(dict.fromkeys(term for route in routes for term in route[1:] if term))
     totals = dict(zip(terms, regions.binned_sums(node.args[0], region.index, terms), strict=True))
     for targets, term, visits in routes:
         for i, target in enumerate(targets):

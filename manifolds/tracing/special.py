@@ -95,7 +95,7 @@ def digamma(x: Any) -> Any:
     for factor in factors:
         numerator, denominator = numerator * factor + denominator, denominator * factor
     result = np.log(z) - 0.5 * (1 / z) - series - np.where(is_small, numerator / denominator, 0.0)
-    angle = np.pi * (x - np.rint(x))
+    angle = np.where(x == np.rint(x), np.nan, np.pi * (x - np.rint(x)))
     return np.where(x < 0, result - np.pi * np.cos(angle) / np.sin(angle), result)
 
 

@@ -91,7 +91,7 @@ class LatticeProbe:
     def __init__(self, theory, field, integrator="leapfrog", device="cpu"):
         self.schedule = schedule(as_scheme(integrator), theory.term_count)
         chains = theory.start(Request(open_device(device), 1, 1, self.schedule, {}), field)
-        self.system, self.q, self.potential = chains.system, *chains.state
+        self.system, self.q, self.potential = chains.system, *chains.state[:2]
         self.terms = range(theory.term_count)
 
     def host(self, field):

@@ -1,19 +1,26 @@
-"""Rewrites a graph in the operations that an emitter has: large products become loops."""
+"""Rewrites a graph in the operations that an emitter has: sums and large products become loops."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from manifolds.tracing import Array, Spec, Tracer, graph, products, regions
+from manifolds.tracing import Array, Function, Spec, Tracer, graph, products, regions
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node, constant
+from manifolds.tracing.special import COMPOSITES
+from manifolds.tracing.tracer import on_nodes
 from manifolds.tracing.walker import Rebuilder
 
 # Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
 # few enough for the 16 registers of AVX2.
 _MAX_ACCUMULATORS = 12
+# One turn of a sum is mostly a chain of dependent operations, too long for a processor to overlap
+# with the next by itself. The terms are still added in order.
+_ABREAST = 4
+_MIN_TURNS_ABREAST = 256
 
 
 class Lowering(Rebuilder):
@@ -22,6 +29,7 @@ class Lowering(Rebuilder):
     def __init__(self, expansions: Mapping[str, Callable[[Array], Array]]) -> None:
         self.expansions = expansions
         self.lowered: dict[Subroutine, Subroutine] = {}
+        self.tables: dict[tuple[Node, ...], Node] = {}
 
     def subroutine(self, original: Subroutine) -> Subroutine:
         if original not in self.lowered:
@@ -33,8 +41,45 @@ class Lowering(Rebuilder):
 
     def primitive(self, node: Node, *args: Node) -> Node:
         if node.op in self.expansions:
-            return self.expansions[node.op](*map(Tracer, args)).entries.item()
+            return on_nodes(self.expansions[node.op], *args)
+        if node.op in COMPOSITES:
+            formula = _formula(node.op, len(args))
+            return self.walk(formula.outputs, dict(zip(formula.inputs, args, strict=True)))[0]
         return super().primitive(node, *args)
+
+    def on_pick(self, node: Node, index: Node, *entries: Node) -> Node:
+        return regions.read(self.tables.get(entries) or _in_memory(np.array(entries)), index)
+
+    def on_sum(self, node: Node, count: Node, *captured: Node) -> Sequence[Node]:
+        """A total is carried in a register, or in scratch memory if it has bins."""
+        region: regions.Sum = node.attr
+        outer, enclosing = dict(zip(region.captured, captured, strict=True)), self.tables
+        wanted = dict.fromkeys(tuple(outer[x] for x in n.args[1:]) for n in region.lookups)
+        self.tables = {entries: _in_memory(np.array(entries)) for entries in wanted}
+
+        def turn(index: Node, totals: list[Node]) -> list[Node]:
+            return list(map(_added, totals, self.terms(region, captured, index)))
+
+        def several_turns(block: Node, totals: list[Node]) -> list[Node]:
+            indices = [block * _ABREAST + (start + i) for i in range(_ABREAST)]
+            index = regions.new_index()
+            for terms in _abreast(self.terms(region, captured, index), index, indices):
+                totals = list(map(_added, totals, terms))
+            return totals
+
+        totals = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
+        if count.op == "constant" and count.attr >= _MIN_TURNS_ABREAST and region.is_straight:
+            blocks, start = divmod(count.attr, _ABREAST)
+            totals = regions.loop(constant(start), totals, turn) if start else totals
+            totals = regions.loop(constant(blocks), totals, several_turns)
+        else:
+            totals = regions.loop(count, totals, turn)
+        self.tables = enclosing
+        return [
+            regions.read(total, constant(0), i) if term.bins > 1 else total
+            for total, term in zip(totals, region.terms, strict=True)
+            for i in range(term.bins)
+        ]
 
     def on_call(self, node: Node, *args: Node) -> Sequence[Node]:
         return self.subroutine(node.attr).call([arg for arg in args if arg.kind is not Kind.DATA])
@@ -49,6 +94,29 @@ class Lowering(Rebuilder):
             return list(result.swapaxes(0, 1).flat)
         a = np.reshape(left, (product.rows, product.inner, product.parts))
         return list(_looped_product(a, b).flat)
+
+
+@functools.cache
+def _formula(op: str, arguments: int) -> Subroutine:
+    return Function(COMPOSITES[op], *[Spec()] * arguments).subroutine
+
+
+def _abreast(
+    terms: Sequence[regions.Term], index: Node, indices: Sequence[Node]
+) -> list[list[regions.Term]]:
+    """The terms at several indices, with their operations side by side."""
+    body, captured = regions.split([x for term in terms for x in term[:2]], [index])
+    copies = [{**{node: node for node in captured}, index: i} for i in indices]
+    for node in body[1:]:
+        for values in copies:
+            Rebuilder().walk([node], values)
+    return [[regions.Term(x[t.value], x[t.bin], t.bins) for t in terms] for x in copies]
+
+
+def _added(total: Node, term: regions.Term) -> Node:
+    if term.bins == 1:
+        return total + term.value
+    return regions.write(total, term.bin, [regions.read(total, term.bin) + term.value])
 
 
 def _in_memory(array: Array) -> Node:

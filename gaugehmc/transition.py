@@ -120,6 +120,7 @@ class Transition:
                 self._chains.check_precision()
                 self._gate.measure(warmup.tuned(), self._chains.points(), True)
         own = 0 if is_single else slice(None)
-        stats = stats_of(batch, self._request.moves.force_evaluations(setting.steps))
+        steps = setting.steps_for(batch.outcome.length)
+        stats = stats_of(batch, self._request.moves.force_evaluations(steps))
         moved = manifold.to_user((on_gpu if any(places) else on_host)(batch.draws[0])[own].copy())
         return bare(moved), {name: x[0, own] for name, x in {**stats, **batch.observables}.items()}

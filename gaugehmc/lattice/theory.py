@@ -64,6 +64,8 @@ class LatticeTheory:
         method = method or HMC()
         if not isinstance(method, HMC):
             raise InputError("NUTS needs a Target: a lattice takes HMC(...)")
+        if method.step_size:
+            raise InputError("on a lattice every trajectory has the same steps: give their number")
         if not (method.mass in (None, "fixed") or isinstance(method.mass, Fourier)):
             raise InputError("on a lattice the only mass of a method is Fourier(mass_squared)")
         # Fourth order is wasted on a drift of second order.

@@ -37,6 +37,8 @@ class Run:
     """As a run directory stores them."""
     method: Method | HeatBath
     """As it was frozen after warm-up."""
+    thermalised: int
+    """The heat-bath updates before the warm-up."""
     warmup: int
     planned: int
     """The draws that were asked for. A run that was stopped has fewer."""

@@ -20,7 +20,7 @@ _MOST_ROWS = 20
 
 def overview(run: Run) -> dict[str, str]:
     """How the run went."""
-    summary, method, heated = run.summary(), run.method, run.settings["thermalise"]
+    summary, method, heated = run.summary(), run.method, run.thermalised
     planned = "" if run.is_finished else f" of {run.planned}"
     rows = {
         "chains": f"{summary['chains']}, with seed {run.seed}",
@@ -37,7 +37,8 @@ def overview(run: Run) -> dict[str, str]:
     if isinstance(method, NUTS):
         steps = f"NUTS with steps of {method.step_size:.3g}"
     else:
-        steps = f"{method.steps} steps, length {method.length:.4g}"
+        steps = f"{method.steps} steps" if method.steps else f"steps to {method.step_size:.3g}"
+        steps += f", length {method.length:.4g}"
         steps += f" ± {method.jitter:.0%}" if method.jitter else ""
         steps += f", persistence {method.persistence:g}" if method.persistence else ""
     rows["integrator"] = f"{method.scheme_name}, {steps}"

@@ -29,7 +29,15 @@ class Setting(NamedTuple):
     allowance: Array = 0.0
     """The part of ΔH that the test forgives. Only early warm-up may make it other than zero."""
     persistence: Array = 0.0
+    step_size: Array = 0.0
+    """Unless it is zero, no step is longer, and each length takes as many steps as it needs."""
     masses: Masses | None = None
+
+    def steps_for(self, length: Array) -> Array:
+        if isinstance(self.step_size, float) and not self.step_size:
+            return self.steps
+        needed = np.maximum(np.ceil(length / self.step_size * (1 - 1e-12)), 1.0)
+        return np.where(self.step_size > 0, needed, self.steps).astype(np.int64)[()]
 
 
 class Luck(NamedTuple):
@@ -123,7 +131,8 @@ def transition(
         state = state._replace(p=-kept)
     energy = (state.potential, system.kinetic_energy(state.q, p))
     length = setting.length * (1 + setting.jitter * luck.stretch)
-    path = trajectory(system, moves, state.q, p, length / setting.steps, setting.steps)
+    steps = setting.steps_for(length)
+    path = trajectory(system, moves, state.q, p, length / steps, steps)
     end, potential, delta_h = conclude(system, energy, path)
     accepted = luck.log_uniform < end.log_jacobian - delta_h + setting.allowance
     outcome = Outcome(delta_h, accepted, end.failure, end.log_jacobian, end.iterations, length)

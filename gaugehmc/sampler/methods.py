@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +13,7 @@ from gaugehmc.sampler.own_map import OwnMap, OwnMoves
 from gaugehmc.sampler.schemes import Scheme, as_scheme, name_or_scheme, schedule
 
 MAX_DEPTH = 20
+_CHECKED_STEPS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,8 @@ class HMC(_Method):
     """Hamiltonian Monte Carlo, with the same number of steps for every chain."""
 
     steps: int | None = None
+    step_size: float | None = None
+    """Without `steps`, each trajectory takes the fewest steps that are no longer than this."""
     length: float | None = None
     """The mean length of a trajectory."""
     jitter: float | None = None
@@ -97,6 +101,13 @@ class HMC(_Method):
         for name in ("length", "jitter", "persistence"):
             if getattr(self, name) is not None or name == "persistence":
                 self._set(name, finite_number(name, getattr(self, name)))
+        if self.step_size is not None:
+            self._set("step_size", positive_number("step_size", self.step_size))
+        if self.steps and self.step_size:
+            if self.length is not None:
+                raise InputError("give at most two of steps, step_size and length")
+            self._set("length", self.steps * self.step_size)
+            self._set("step_size", None)
         if self.length is not None and self.length < 1e-300:
             raise InputError(f"length must be positive (at least 1e-300), not {self.length}")
         if self.jitter is not None and not 0 <= self.jitter <= 1:
@@ -106,15 +117,26 @@ class HMC(_Method):
 
     def with_integrator(self, default: str) -> HMC:
         if isinstance(self.integrator, OwnMap) and "dt" not in self.integrator.wanted:
-            return replace(self, steps=self.steps or 1, length=self.length or 1.0)
+            return replace(self, steps=self.steps or 1, step_size=None, length=self.length or 1.0)
         return replace(self, integrator=self.integrator or default)
 
     def setting(self) -> Setting:
         """Of a method that leaves nothing to tune."""
-        return Setting(self.length, self.steps, self.jitter, 0.0, self.persistence, self.masses)
+        numbers = (self.length, self.steps or 1, self.jitter, 0.0, self.persistence)
+        return Setting(*numbers, self.step_size or 0.0, self.masses)
 
     def halved(self) -> HMC:
+        if self.step_size:
+            return replace(self, step_size=self.step_size / 2)
         return replace(self, steps=2 * (self.steps or 1))
+
+    def with_fixed_steps(self) -> HMC:
+        """The same map, for one number of steps."""
+        if not (self.step_size and self.length):
+            return self
+        longest = self.length * (1 + (self.jitter or 0.0))
+        steps, step = math.ceil(self.length / self.step_size), min(self.step_size, longest)
+        return replace(self, steps=steps, step_size=None, length=steps * step, jitter=0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,10 +164,10 @@ class NUTS(_Method):
     def halved(self) -> NUTS:
         return replace(self, step_size=(self.step_size or 1.0) / 2)
 
-    def with_steps(self, steps: int) -> HMC:
-        """The same map, for a fixed number of steps."""
+    def with_fixed_steps(self) -> HMC:
+        """The same map, for one number of steps."""
         common = {name: getattr(self, name) for name in _Method.__dataclass_fields__}
-        return HMC(**common, steps=steps, length=steps * (self.step_size or 1.0), jitter=0.0)
+        return HMC(**common, steps=_CHECKED_STEPS, step_size=self.step_size or 1.0, jitter=0.0)
 
 
 Method: TypeAlias = HMC | NUTS

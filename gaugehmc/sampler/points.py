@@ -28,6 +28,8 @@ _NUMBERS_PER_BATCH = 2**20
 _START_ATTEMPTS = 100
 # About how many copies of the chains' points a transition on arrays holds at once.
 _WORKING_COPIES = 40
+# The position, row, seed and first trajectory, and a setting without its masses.
+_NUMBERS = 3 + len(Setting._fields)
 _HMC_STATS = ("energy", "acceptance_rate")
 _NUTS_STATS = (
     *_HMC_STATS,
@@ -193,8 +195,8 @@ class CompiledChains(PointChains):
         ranks, members = tuple(x.ndim for x in masses.arrays) if masses else (), len(self._state)
 
         def transition(*args: Array) -> tuple[Array, ...]:
-            position, row, seed, first, *numbers = args[members : members + 9]
-            operators = iter(args[members + 9 :])
+            position, row, seed, first, *numbers = args[members : members + _NUMBERS]
+            operators = iter(args[members + _NUMBERS :])
             own = [
                 Mass(*(_operator(next(operators), rank) for _ in Mass._fields)) for rank in ranks
             ]
@@ -236,8 +238,8 @@ class CompiledChains(PointChains):
         return self._read("q")[:, 0]
 
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
-        length, steps, jitter, allowance, persistence, masses = setting
-        numbers = (float(length), steps, float(jitter), float(allowance), float(persistence))
+        length, steps, *reals, masses = setting
+        numbers = (float(length), steps, *map(float, reals))
         operators = [
             x[()] for mass in (masses.operators if masses else ()) for x in map(np.asarray, mass)
         ]

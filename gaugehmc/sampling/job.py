@@ -113,7 +113,6 @@ class Job:
         chains, history, accepted = self._chains, self._history, _RunningMean()
         method, warmup, count = self._warmup.tuned(), self._warmup.state.done, 1
         setting = method.setting()
-        forces = 0 if self._plan.heat_bath else self._request.moves.force_evaluations(setting.steps)
         while history.length < self._draws:
             began = time.perf_counter()
             done = warmup + history.length
@@ -122,7 +121,8 @@ class Job:
                 done, count, setting if done else setting._replace(persistence=0.0)
             )
             seconds = time.perf_counter() - began
-            history.append(self._columns(batch, forces, seconds))
+            forces = self._request.moves.force_evaluations(setting.steps_for(batch.outcome.length))
+            history.append(self._columns(batch, 0 if self._plan.heat_bath else forces, seconds))
             for meter in self._meters:
                 if meter.period.includes(history.length):
                     history.append({name: x[None] for name, x in meter.read().items()})

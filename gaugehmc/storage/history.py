@@ -32,7 +32,7 @@ Columns = dict[str, Array]
 """
 
 
-def stats_of(batch: Batch, forces: int) -> dict[str, Array]:
+def stats_of(batch: Batch, forces: Array) -> dict[str, Array]:
     outcome = batch.outcome
     stats = {
         "delta_h": outcome.delta_h,
@@ -144,6 +144,7 @@ def as_run(columns: Columns, record: Mapping[str, Any], final: Array) -> Run:
         method=HeatBath(method["overrelaxation"])
         if method["kind"] == "heat bath"
         else (NUTS if method["kind"] == "nuts" else HMC).from_json(method),
+        thermalised=record["thermalised"],
         warmup=record["warmup"]["done"],
         planned=record["planned"],
         observables=group("observables/"),

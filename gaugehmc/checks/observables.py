@@ -151,7 +151,7 @@ class _Comparison:
 
     def run(self, visited: Array) -> list[Measure]:
         sampler, draws = self.sampler, self.draws
-        method = sampler.nuts or sampler.method
+        method = sampler.varying or sampler.method
         request = sampler.request(self.chains, None, self.observables, method)
         walk = Walk(sampler.model, request, self.separated_start(visited))
         walk.warm_up(method, min(draws // 2, 50))

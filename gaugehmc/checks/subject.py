@@ -13,7 +13,7 @@ import numpy as np
 from gaugehmc.jit import Device
 from gaugehmc.sampler.adaptation import warmup_for
 from gaugehmc.sampler.hmc import Moves, Setting
-from gaugehmc.sampler.methods import HMC, NUTS, Method
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import (
     Batch,
     Bench,
@@ -34,7 +34,6 @@ HOPELESS = 50.0
 """A proposal with a ΔH beyond this is never accepted, so nothing about it can bias a chain."""
 
 _SPREADING_UPDATES = 3
-_NUTS_STEPS = 5
 _NUMBERS_AT_ONCE = 2**19
 _TRANSITION_NANOSECONDS = 200.0
 _HOST_NANOSECONDS_PER_NUMBER = 30.0
@@ -49,16 +48,14 @@ class Sampler:
     device: Device
     rng: np.random.Generator
     effort: float = 1.0
-    nuts: NUTS | None = None
-    """If this is the method under test, `method` is its map at a fixed number of steps."""
+    varying: Method | None = None
+    """A method under test whose number of steps varies. Then `method` is its map at one number."""
 
-    def fixed_at(self, tuned: Method, steps: int = _NUTS_STEPS) -> Sampler:
+    def fixed_at(self, tuned: Method) -> Sampler:
         """With the tuned mass built into the manifold, where the checks can see it."""
         method = replace(tuned, mass="fixed") if tuned.masses else tuned
-        hmc, nuts = (
-            (method.with_steps(steps), method) if isinstance(method, NUTS) else (method, None)
-        )
-        return replace(self, model=self.model.with_mass_of(tuned), method=hmc, nuts=nuts)
+        fixed, model = method.with_fixed_steps(), self.model.with_mass_of(tuned)
+        return replace(self, model=model, method=fixed, varying=None if fixed is method else method)
 
     @property
     def manifold(self) -> Manifold:

@@ -19,7 +19,7 @@ from gaugehmc.errors import InputError, finite_number, one_of
 from gaugehmc.jit import Device, open_device
 from gaugehmc.sampler.hmc import Outcome
 from gaugehmc.sampler.masses import Fourier
-from gaugehmc.sampler.methods import HMC, NUTS, Method
+from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Model, Observables, as_numbers, checked_arguments
 from manifolds.euclidean import describe_mass
 
@@ -38,7 +38,8 @@ def _declare(sampler: Sampler, seed: int) -> dict[str, str]:
         else describe_mass(manifold.mass).replace("mass=", ""),
         "scheme": f"{method.scheme_name}, with the {manifold.drift_info.name} drift",
         "step size": f"{method.length / method.steps:.4g}",
-        "steps": f"{method.steps}" + ", where NUTS would choose their number" * bool(sampler.nuts),
+        "steps": f"{method.steps}"
+        + f", where {type(sampler.varying).__name__} varies their number" * bool(sampler.varying),
         "randomisation": f"the step size is uniform within {jitter:.0%}" if jitter else "none",
         "seed": str(seed),
     }
@@ -67,14 +68,14 @@ def verify(
 
     The other arguments are those of `sample`.
     """
-    asked, observables, given_seed = checked_arguments(target, method or HMC(), observables, seed)
+    asked, observables, given_seed = checked_arguments(target, method, observables, seed)
     seed = int(np.random.default_rng().integers(2**53)) if given_seed is None else given_seed
     wanted = [
         one_of("check", name, CHECKS) for name in ([checks] if isinstance(checks, str) else checks)
     ]
     if not wanted or finite_number("effort", effort) <= 0:
         raise InputError("verify needs at least one check, and a positive effort")
-    hmc = asked.with_steps(1) if isinstance(asked, NUTS) else asked
+    hmc = asked.with_fixed_steps()
     sampler = Sampler(
         target, hmc, open_device(device, threads), np.random.default_rng(seed), effort
     )
@@ -83,13 +84,12 @@ def verify(
         init = np.asarray(target.manifold.origin)
 
     # Chains in equilibrium supply the starts, and the energies.
-    budget = sampler if isinstance(asked, HMC) else sampler.fixed_at(asked)
-    trajectories = budget.affordable(0.3, 250, 64_000)
+    trajectories = sampler.affordable(0.3, 250, 64_000)
     chains = int(np.clip(trajectories // 250, 4 if sampler.numbers < 10**4 else 1, 64))
     walk = Walk(target, sampler.request(chains, None, observables, asked), init)
     method = walk.warm_up(asked, None if trajectories > 1000 or sampler.is_lattice else 60)
     sampler = sampler.fixed_at(method)
-    if sampler.nuts:
+    if sampler.varying:
         method = sampler.method
         walk = Walk(sampler.model, sampler.request(chains), walk.chains.points())
     draws = sampler.affordable(0.3, 250, 64_000) // chains + 1

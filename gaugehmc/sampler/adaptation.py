@@ -16,23 +16,22 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.errors import InputError
-from gaugehmc.jit.gpu_arrays import on_host
-from gaugehmc.sampler import masses
 from gaugehmc.sampler.hmc import Moves, Setting
-from gaugehmc.sampler.masses import Masses
-from gaugehmc.sampler.methods import NUTS, Method
+from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.model import Batch, Model, point_spec
+from gaugehmc.sampler.moments import Moments
 from gaugehmc.sampler.own_map import OwnMoves
+from gaugehmc.sampler.scaling import Scaling
 from gaugehmc.sampler.warmup import MAX_TUNED_STEPS, Warmup
-from manifolds.mass import Block, Mass, blocks, leaves
 from manifolds.protocol import Failure
 from manifolds.tracing import Array
 
 _WINDOW_ENDS = (0.025, 0.05, 0.1, 0.2, 0.4, 0.8)
 _SHORTEST_WINDOW = 8
-_MOST_CHAINS = 128
-_MOST_CORRELATED = 200
+_EXTRA_WINDOWS = 6
+# If a scale has changed by more than this factor in the last window, the chains were still on
+# their way.
+_UNSETTLED = 2.5
 _LARGEST_LOG_STEP = math.log(1e12)
 # With a mass, every scale is about 1, and no scheme takes a longer step than this.
 _LONGEST_SCALED_STEP = 4.0
@@ -40,7 +39,9 @@ _LONGEST_SCALED_STEP = 4.0
 _LENGTH = 1.5
 _FAILURE_RATE = 0.005
 _CEILING_GAIN = 0.4
-_STEPS_TO_A_WALL = 32
+_STEPS_TO_A_WALL = 8
+_WALL_RATE = 0.25
+_WALL_GAIN = 0.3
 _STUCK = 0.2
 
 
@@ -49,66 +50,51 @@ class _State:
     """With the arrays, all that warm-up remembers."""
 
     planned: int
+    window_ends: list[int]
+    extra_windows: int
     done: int = 0
     log_step: float = math.log(0.25)
     mean_log_step: float = math.log(0.25)
     centre: float = math.log(0.25)
-    softness: float = 0.05
     turns: int = 0
     error_sum: float = 0.0
     ceiling: float = _LARGEST_LOG_STEP
     length: float = 1.0
     shortening: float = 1.0
-    window_draws: int = 0
 
 
-def _asked_rank(model: Model, method: Method, moves: Moves) -> int | None:
-    """1 or 2 for a diagonal or dense mass, 0 to choose, and None to tune none."""
-    if method.mass is not None:
-        return (
-            {"diagonal": 1, "dense": 2}.get(method.mass) if isinstance(method.mass, str) else None
-        )
-    # A step size or length that is given refers to the space's own mass.
-    is_scaled = (method.step_size if isinstance(method, NUTS) else method.length) is not None
-    has_own = any(np.any(np.not_equal(x.space.mass, 1)) for x in leaves(model.manifold))
-    is_own_map = isinstance(moves, OwnMoves) or not model.manifold.drift_info.exact
-    return None if is_scaled or has_own or is_own_map else 0
+def _window_ends(planned: int) -> list[int]:
+    ends = [0]
+    for fraction in _WINDOW_ENDS:
+        if (end := round(fraction * planned)) - ends[-1] >= _SHORTEST_WINDOW:
+            ends.append(end)
+    return ends[1:]
 
 
 class Adaptation:
+    """With `draws=None`, it adds windows while the scales that it finds keep changing."""
+
     def __init__(self, model: Model, method: Method, moves: Moves, draws: int | None) -> None:
-        self._method, self._spec, self._blocks = (
-            method,
-            point_spec(model.manifold),
-            blocks(model.manifold),
-        )
-        self._space = model.manifold
-        self.state = _State(model.default_warmup if draws is None else draws)
+        self._method, self._space = method, model.manifold
+        self._nominal = planned = model.default_warmup if draws is None else draws
+        self.state = _State(planned, _window_ends(planned), _EXTRA_WINDOWS * (draws is None))
         self.arrays: dict[str, Array] = {}
-        self._masses = method.masses
-        if self._masses:
-            self._masses.check_fits(model.manifold)
-        rank = _asked_rank(model, method, moves)
-        ranks = [(rank if rank and x.admits_matrix else int(x.is_flat)) for x in self._blocks]
-        # One number for the whole space would only rescale the step.
-        self._ranks = ranks if rank is not None and ranks != [0] else []
-        self._may_correlate = rank == 0
-        self._is_full = rank == 2 or self._spec.size <= _MOST_CORRELATED
-        if rank == 2 and self._spec.size > masses.MAX_DENSE:
-            raise InputError(f"a dense mass is limited to {masses.MAX_DENSE} numbers in a point")
-        if isinstance(method, NUTS):
-            self._given_step, self._jitter, self._finds_length = method.step_size, 0.0, False
-        else:
-            self._given_step = (
-                method.length / method.steps if method.length and method.steps else None
-            )
+        self._is_own_map = isinstance(moves, OwnMoves)
+        self._given_step, self._length, self._steps = method.step_size, None, None
+        self._jitter, self._finds_length = 0.0, False
+        if isinstance(method, HMC):
+            self._length, self._steps = method.length, method.steps
+            if method.length and method.steps:
+                self._given_step = method.length / method.steps
             free_jitter = model.default_jitter if method.length is None else 0.0
             self._jitter = free_jitter if method.jitter is None else method.jitter
             self._finds_length = method.length is None and method.steps is None
-        self._window_ends, start = set(), 0
-        for fraction in _WINDOW_ENDS:
-            if (end := round(fraction * self.state.planned)) - start >= _SHORTEST_WINDOW:
-                self._window_ends.add(start := end)
+        # A step size or length that is given refers to the space's own mass.
+        is_free = not (self._given_step or self._length or self._is_own_map)
+        self._scaling = Scaling(self._space, method.mass, is_free, self.arrays)
+        self._moments = Moments(
+            self.arrays, point_spec(self._space).size, self._scaling.sees_correlations
+        )
 
     @property
     def is_over(self) -> bool:
@@ -116,45 +102,38 @@ class Adaptation:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ranks) or not self._given_step
+        return self._scaling.tunes_mass or self._finds_length or not self._given_step
 
     def restore(self, state: dict[str, Any], arrays: dict[str, Array]) -> None:
-        self.state, self.arrays = _State(**state), dict(arrays)
-        if "mass 0" in arrays:
-            self._masses = Masses(tuple(arrays[f"mass {i}"] for i in range(len(self._blocks))))
+        self.state = _State(**state)
+        self.arrays |= arrays
+        self._scaling.restore()
 
-    def _length_and_steps(self, step: float) -> tuple[float, int]:
-        method = self._method
-        if isinstance(method, NUTS) or self._given_step:
-            return (
-                (step, 1) if isinstance(method, NUTS) else (method.length or 0.0, method.steps or 1)
+    def _with_step(self, log_step: float, is_trial: bool) -> Method:
+        method, state = self._method, self.state
+        step = self._given_step or math.exp(min(log_step, state.ceiling))
+        mass = self._scaling.masses or "fixed"
+        if isinstance(method, NUTS):
+            return dataclasses.replace(method, step_size=step, mass=mass)
+        wanted = self._length or min(state.length * state.shortening, MAX_TUNED_STEPS * step)
+        if method.step_size or (self._finds_length and not self._is_own_map):
+            return dataclasses.replace(
+                method, step_size=step, length=wanted, jitter=self._jitter, mass=mass
             )
-        wanted = method.length or self.state.length * self.state.shortening
-        slack = 1e-12 if method.length else 0.3
-        steps = method.steps or min(max(math.ceil(wanted / step - slack), 1), MAX_TUNED_STEPS)
-        return steps * step, steps
-
-    def _step(self, log_step: float) -> float:
-        return self._given_step or math.exp(min(log_step, self.state.ceiling))
+        steps = self._steps or min(max(math.ceil(wanted / step - 1e-12), 1), MAX_TUNED_STEPS)
+        # A trial takes whole steps of its size, whatever length they make.
+        is_whole = not self._length or (is_trial and not self._given_step)
+        length = steps * step if is_whole else self._length
+        return dataclasses.replace(
+            method, steps=steps, length=length, jitter=self._jitter, mass=mass
+        )
 
     def setting(self) -> Setting:
-        """The next trajectory takes whole steps of the trial size, whatever length they make."""
-        length, steps = self._length_and_steps(self._step(self.state.log_step))
-        return Setting(length, steps, self._jitter, masses=self._masses)
+        return self._with_step(self.state.log_step, True).setting()
 
     def tuned(self) -> Method:
         """The method for the kept draws."""
-        method, step = self._method, self._step(self.state.mean_log_step)
-        if isinstance(method, NUTS):
-            return dataclasses.replace(method, step_size=step, mass=self._masses or "fixed")
-        length, steps = self._length_and_steps(step)
-        return dataclasses.replace(
-            method,
-            steps=steps,
-            length=method.length or length,
-            jitter=self._jitter,
-            mass=self._masses or "fixed",
-        )
+        return self._with_step(self.state.mean_log_step, False)
 
     @np.errstate(all="ignore")
     def update(self, batch: Batch) -> None:
@@ -162,33 +141,46 @@ class Adaptation:
         state = self.state
         if not self._given_step:
             self._tune_step(batch)
-        if (self._ranks or self._finds_length) and state.done < max(self._window_ends, default=0):
-            self._accumulate("q", batch.draws)
-            self._accumulate("force", batch.source.forces()[None])
-            state.window_draws += 1
+        if self.has_work and state.done < max(state.window_ends, default=0):
+            reals = point_spec(self._space).to_reals
+            self._moments.add(
+                reals(batch.draws[0]), reals(batch.source.forces()), self._scaling.root_mass
+            )
         state.done += 1
-        if not self._given_step and (state.done in self._window_ends or self.is_over):
+        if not self._given_step and (state.done in state.window_ends or self.is_over):
             self._free_stuck_chains(batch)
-        if state.done in self._window_ends:
+        if self.has_work and state.done in state.window_ends:
             self._end_window()
+
+    @property
+    def _has_seen_a_window(self) -> bool:
+        return self.state.done >= min(self.state.window_ends, default=0)
+
+    @property
+    def _is_late(self) -> bool:
+        return self.state.done > 0.3 * self._nominal
 
     def _tune_step(self, batch: Batch) -> None:
         """Nesterov's dual averaging, as Hoffman and Gelman use it."""
-        state, method, outcome = self.state, self._method, batch.outcome
+        state, outcome, rates = self.state, batch.outcome, batch.stats["acceptance_rate"][0]
         unsolved = (outcome.failure > 0) & (outcome.failure < Failure.OTHER)
-        if unsolved.any() and state.done >= min(self._window_ends, default=0):
+        if unsolved.any() and self._has_seen_a_window:
             state.ceiling = min(state.ceiling, state.log_step, state.mean_log_step + 0.2)
         state.ceiling -= _CEILING_GAIN * (float(unsolved.mean()) - _FAILURE_RATE)
-        # No step is short enough for a wall of the density, but a short trajectory may miss it.
-        if self._finds_length and self.setting().steps > _STEPS_TO_A_WALL:
-            state.shortening *= 1 - 0.2 * float(np.mean(np.isinf(outcome.delta_h) & ~unsolved))
 
         state.turns += 1
-        self.arrays["accepted"] = (
-            self.arrays.get("accepted", 0.0) + batch.stats["acceptance_rate"][0]
-        )
-        state.error_sum += float(np.mean(batch.stats["acceptance_rate"])) - method.target_acceptance
-        gain = math.sqrt(state.turns) / (state.softness * (state.turns + 10))
+        self.arrays["accepted"] = self.arrays.get("accepted", 0.0) + rates
+        errors = rates - self._method.target_acceptance
+        # No step is short enough for a wall of the density, but a short trajectory may miss it.
+        if self._finds_length and self._has_seen_a_window:
+            walls = np.isinf(outcome.delta_h) & ~unsolved
+            growth = math.exp(_WALL_GAIN * (_WALL_RATE - float(walls.mean())))
+            state.shortening = min(max(state.shortening * growth, 1e-12), 1.0)
+            if outcome.length.max() > _STEPS_TO_A_WALL * math.exp(state.log_step):
+                errors = np.where(walls, 0.0, errors)
+        state.error_sum += float(errors.mean())
+        softness = 0.2 if state.done - state.turns > 0.3 * self._nominal else 0.05
+        gain = math.sqrt(state.turns) / (softness * (state.turns + 10))
         low, high = self._log_step_range()
         state.log_step = min(max(state.centre + gain * state.error_sum, low), high)
         # What a bound cuts off is forgotten, or the step would cling to that bound.
@@ -205,92 +197,38 @@ class Adaptation:
             batch.source.copy_from(sources)
 
     def _log_step_range(self) -> tuple[float, float]:
-        method, state = self._method, self.state
-        length, steps = (None, None) if isinstance(method, NUTS) else (method.length, method.steps)
-        longest = length or self._space.diameter / 2 / (steps or 1)
-        if "mass 0" in self.arrays:
+        length, state = self._length, self.state
+        longest = length or self._space.diameter / 2 / (self._steps or 1)
+        if self._scaling.is_tuned:
             longest = length or _LONGEST_SCALED_STEP
-        if self._finds_length and state.done >= min(self._window_ends, default=0):
-            longest = min(longest, state.length)
+        # A longer step would gain nothing, and on a compact space might wrap around it.
+        if not (length or self._steps) and self._has_seen_a_window:
+            longest = min(longest, state.length * state.shortening * (1 + self._jitter))
         high = min(math.log(longest), _LARGEST_LOG_STEP, state.ceiling)
-        return min(
-            math.log(length / MAX_TUNED_STEPS) if length else -2 * _LARGEST_LOG_STEP, high
-        ), high
-
-    def _accumulate(self, name: str, points: Array) -> None:
-        """Sums about each chain's first draw in the window, which keeps their digits."""
-        arrays, values = self.arrays, self._spec.to_reals(points[0, :_MOST_CHAINS])
-        if not self.state.window_draws:
-            arrays |= {f"{name} origin": values, f"{name} sum": 0.0, f"{name} squares": 0.0}
-        values = values - arrays[f"{name} origin"]
-        arrays[f"{name} sum"] = arrays[f"{name} sum"] + values
-        arrays[f"{name} squares"] = arrays[f"{name} squares"] + self._squares(values)
-
-    def _squares(self, values: Array) -> Array:
-        # A BLAS call would leave its threads spinning on the cores that the kernels need.
-        return np.einsum("ci,cj->ij" if self._is_full else "ci,ci->i", values, values)
-
-    def _covariance(self, name: str) -> Array:
-        """Within chains, so that one which is stuck elsewhere does no harm."""
-        _, total, squares = (
-            on_host(self.arrays.pop(f"{name} {x}")) for x in ("origin", "sum", "squares")
-        )
-        count = self.state.window_draws
-        return (squares - self._squares(total) / count) / ((count - 1) * len(total))
+        low = math.log(length / MAX_TUNED_STEPS) if length else -2 * _LARGEST_LOG_STEP
+        return min(low, high), high
 
     def _end_window(self) -> None:
-        state, had_mass = self.state, "mass 0" in self.arrays
-        if state.window_draws:
-            draws = state.window_draws * len(self.arrays["q sum"])
-            of_q, of_force = self._covariance("q"), self._covariance("force")
-            state.window_draws = 0
-            if np.isfinite(of_q).all() and np.isfinite(of_force).all():
-                self._learn(of_q, of_force, draws)
-        is_rescaled = not had_mass and "mass 0" in self.arrays
-        if self._ranks:
+        state, scaling = self.state, self._scaling
+        was_tuned, reach = scaling.is_tuned, state.length / scaling.root_mass
+        spread = self._moments.close(scaling.root_mass)
+        if np.isfinite(spread.of_q).all() and np.isfinite(spread.of_force).all():
+            scaling.learn(spread, self._is_late, state.done > 0.07 * self._nominal)
+            state.length = _LENGTH * scaling.widest_scale(spread) or state.length
+        change = np.abs(np.log(state.length / scaling.root_mass / reach)).max()
+        if change > math.log(_UNSETTLED):
+            state.shortening = 1.0
+            if state.extra_windows and state.done == state.window_ends[-1]:
+                window = state.done - state.window_ends[-2]
+                state.window_ends.append(state.done + window)
+                state.planned += window
+                state.extra_windows -= 1
+        if scaling.tunes_mass:
             state.ceiling += 1.0
+        is_rescaled = scaling.is_tuned and not was_tuned
         state.log_step = math.log(0.5) if is_rescaled else min(state.mean_log_step, state.ceiling)
         state.centre = state.mean_log_step = state.log_step
         state.turns, state.error_sum = 0, 0.0
-        state.softness = 0.05 if state.done < 0.3 * state.planned else 0.2
-
-    def _learn(self, of_q: Array, of_force: Array, draws: int) -> None:
-        state = self.state
-        if self._ranks:
-            old = self._masses.arrays if self._masses else [np.ones(())] * len(self._blocks)
-            trust = 2.0 if state.done > 0.3 * state.planned else 1e4
-            triples = zip(self._blocks, self._ranks, old, strict=True)
-            new = [self._mass(*triple, (of_q, of_force, trust), draws) for triple in triples]
-            self._masses = Masses(tuple(new))
-            self.arrays |= {f"mass {i}": mass for i, mass in enumerate(new)}
-        if self._finds_length:
-            found = self._blocks if self._masses else list(leaves(self._space))
-            own = (
-                self._masses.operators
-                if self._masses
-                else [Mass.of(np.asarray(x.space.mass, float)) for x in found]
-            )
-            pairs = zip(found, own, strict=True)
-            if (scale := max(masses.widest_scale(*x, of_q, of_force, draws) for x in pairs)) > 0:
-                # Chains that have not yet crossed their range show less than its width.
-                state.length = _LENGTH * (max(scale, 1.0) if self._ranks else scale)
-
-    def _mass(self, block: Block, rank: int, old: Array, seen: Any, draws: int) -> Array:
-        size, rank = len(block.places), max(rank, old.ndim)
-        may_gain = self._may_correlate and rank == 1 and self._is_full and 1 < size <= draws / 4
-        inverse = masses.inverse_mass(block, rank, *seen)
-        if may_gain and np.isfinite(inverse).all() and self.state.done > 0.07 * self.state.planned:
-            dense = masses.inverse_mass(block, 2, *seen)
-            # A dense mass shortens trajectories by this factor, and makes each step dearer.
-            gain = np.sqrt(np.linalg.cond(dense / np.sqrt(np.outer(inverse, inverse))))
-            inverse = dense if gain > 4 + size / 8 else inverse
-        if inverse.ndim == 2:
-            scales = np.sqrt(np.outer(np.diagonal(inverse), np.diagonal(inverse)))
-            mass = np.linalg.inv(inverse / scales) / scales
-            return (mass + mass.T) / 2
-        if rank == 2:
-            return old if old.ndim == 2 else np.eye(size) * old
-        return np.where(np.isnan(inverse), old, 1 / inverse)
 
 
 def warmup_for(

@@ -1,9 +1,4 @@
-"""The mass of a method: what may be asked for, and how it is estimated from warm-up draws.
-
-For a Gaussian of covariance Σ, the force is -Σ⁻¹q, so cov q = Σ cov(F) Σ over any set of points at
-all. Solving that for Σ gives the inverse mass long before the chains have mixed, and for other
-targets it gives the linear map that makes them most nearly standard normal (Seyboldt and others).
-"""
+"""The mass of a method: what may be asked for."""
 
 from __future__ import annotations
 
@@ -14,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError, one_of, positive_number
-from manifolds.mass import Block, Mass, blocks
+from manifolds.mass import Mass, blocks
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array
 
 KINDS = ("diagonal", "dense", "fixed")
-MAX_DENSE = 1000
-_RIDGE = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,62 +83,3 @@ def checked_mass(mass: Any) -> str | Masses | Fourier | None:
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"mass is one of {', '.join(KINDS)}, or an array: {error}") from None
     return masses
-
-
-def _power(matrix: Array, exponent: float) -> Array:
-    values, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(values, values[-1] * 1e-15) ** exponent) @ vectors.T
-
-
-def _own(covariance: Array, block: Block) -> Array:
-    return covariance[np.ix_(*[block.places] * covariance.ndim)]
-
-
-def _diagonal(covariance: Array) -> Array:
-    return covariance if covariance.ndim == 1 else np.diagonal(covariance)
-
-
-def inverse_mass(block: Block, rank: int, of_q: Array, of_force: Array, trust: float) -> Array:
-    """A number, a diagonal or a matrix, by its rank. It is NaN where the draws did not move.
-
-    Walls and curvature confine a chain where no force shows it, so the result may exceed the
-    variance that was seen by the factor `trust` at most.
-    """
-    of_q, of_force = _own(of_q, block), _own(of_force, block)
-    spread, stiffness = _diagonal(of_q), _diagonal(of_force)
-    if rank == 0:
-        spread, stiffness = (np.array(x.sum() / block.space.dimension) for x in (spread, stiffness))
-    variance = np.where(
-        stiffness > 0, np.minimum(np.sqrt(spread / stiffness), trust * spread), spread
-    )
-    variance = np.where((variance > 1e-200) & (variance < 1e200), variance, np.nan)
-    if rank < 2 or np.isnan(variance).any():
-        return variance
-    scales = np.sqrt(np.outer(variance, variance))
-    positions, forces = of_q / scales, of_force * scales
-    # A coordinate with too little force for its spread is given an independent one.
-    forces = forces + np.diag(np.maximum(np.diagonal(positions) - np.diagonal(forces), 0))
-    positions, forces = (x + _RIDGE * np.diag(np.diagonal(x)) for x in (positions, forces))
-    root, inverse_root = _power(forces, 0.5), _power(forces, -0.5)
-    middle = inverse_root @ _power(root @ positions @ root, 0.5) @ inverse_root
-    return (middle + middle.T) / 2 * scales
-
-
-def widest_scale(block: Block, mass: Mass, of_q: Array, of_force: Array, draws: int) -> float:
-    """About the largest standard deviation in any direction, in the metric of the mass.
-
-    The largest eigenvalue of a sample's covariance is mostly noise unless the draws are many. So
-    this takes what the forces show, or else what exceeds the noise.
-    """
-    own, size, root = _own(of_q, block), len(block.places), np.asarray(mass.root)
-    root = root if root.ndim == 2 or own.ndim == 1 else np.eye(size) * root
-    scaled = root @ own @ root.T if own.ndim == 2 else own * _diagonal(np.atleast_1d(mass.matrix))
-    variances = [_diagonal(scaled).max() / (1 + 3 * np.sqrt(np.log(size) / draws))]
-    if own.ndim == 2:
-        variances.append(np.linalg.eigvalsh(scaled)[-1] / (1 + 1.5 * np.sqrt(size / draws)) ** 2)
-        if block.is_flat and draws > size:
-            shape = np.nan_to_num(inverse_mass(block, 2, of_q, of_force, 2.0))
-            variances.append(
-                np.linalg.eigvalsh(root @ shape @ root.T)[-1] if shape.ndim == 2 else 0
-            )
-    return float(np.sqrt(max(*variances, 0.0)))

@@ -119,9 +119,8 @@ class _Trajectory:
     def _end(self, edge: _Edge, sign: int = 1) -> Array:
         manifold, q, reach = self._system.manifold, edge.q, _REACH * self._dt
         position = q + (sign * reach) * manifold.velocity(q, edge.p)
-        heading = manifold.heading(
-            q, sign * edge.p + reach * manifold.force(q, sum(edge.gradients))
-        )
+        p = sign * edge.p + reach * manifold.force(q, sum(edge.gradients))
+        heading = manifold.heading(position, manifold.tangent(position, p))
         return np.stack([self._spec.to_reals(position), self._spec.to_reals(heading)], axis=-2)
 
     def _add_state(self, n: Array, half: _Half, size: Array, energy: Array) -> _Half:

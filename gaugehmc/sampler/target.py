@@ -17,7 +17,7 @@ from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import traced_drift
 from gaugehmc.sampler.given_gradient import ValueAndGrad, given_term
 from gaugehmc.sampler.masses import Fourier
-from gaugehmc.sampler.methods import HMC, NUTS, Method
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import (
     Bench,
     Profile,
@@ -37,8 +37,6 @@ from manifolds.tracing import Array, Function
 
 MAX_TRACED_SIZE = 2048
 """Real numbers in the largest point that is traced. Compile time grows faster than this number."""
-MANY_CHAINS = 32
-"""From here on the default is HMC, whose chains stay in step and which has draws enough to tune."""
 _MANY_DIMENSIONS = 200
 _SLOW_TO_COMPILE = 8000
 _DIRECT_NANOSECONDS = 30.0
@@ -120,7 +118,7 @@ class Target:
         return np.sum(values, axis=1) - self.manifold.log_measure(points)
 
     def completed(self, method: Method | None, chains: int) -> Method:
-        method = method or (HMC() if chains >= MANY_CHAINS else NUTS())
+        method = method or HMC()
         if isinstance(method.mass, Fourier):
             raise InputError("a Fourier mass needs a scalar field on a lattice")
         # Fourth order pays only in many dimensions, and is wasted on a drift of second order.

@@ -1,0 +1,76 @@
+"""What a window of warm-up shows of the spread of the points and the forces.
+
+Spreads are taken within chains, so that one which is stuck elsewhere does no harm. Where a
+covariance matrix would be too large, each window makes one step of power iteration with it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gaugehmc.jit.gpu_arrays import on_host
+from manifolds.tracing import Array
+
+_MOST_CHAINS = 128
+
+
+class Spread(NamedTuple):
+    of_q: Array
+    of_force: Array
+    """Covariance matrices, or only their diagonals."""
+    draws: int
+    widest: Array
+    """With diagonals only: one standard deviation along the widest direction found so far."""
+
+
+class Moments:
+    """Its sums are among `arrays`, which a checkpoint stores."""
+
+    def __init__(self, arrays: dict[str, Array], size: int, is_full: bool) -> None:
+        self._arrays, self._is_full = arrays, is_full
+        arrays["direction"] = _unit(np.cos(np.arange(size) ** 2.0))
+
+    def add(self, q: Array, force: Array, root_mass: Array) -> None:
+        """One point and force for each chain, as real numbers."""
+        arrays = self._arrays
+        arrays["count"] = arrays.get("count", 0) + 1
+        for name, values in (("q", q[:_MOST_CHAINS]), ("force", force[:_MOST_CHAINS])):
+            # Sums about each chain's first draw keep their digits.
+            values = values - arrays.setdefault(f"{name} origin", values)
+            arrays[f"{name} sum"] = arrays.get(f"{name} sum", 0.0) + values
+            squares = self._squares(values, root_mass)
+            arrays[f"{name} squares"] = arrays.get(f"{name} squares", 0.0) + squares
+
+    def _squares(self, values: Array, root_mass: Array) -> Array:
+        """The matrix Σ x xᵀ, or else its diagonal and its product with the direction."""
+        # A BLAS call would leave its threads spinning on the cores that the kernels need.
+        if self._is_full:
+            return np.einsum("ci,cj->ij", values, values)
+        along = np.sum(values * (root_mass * self._arrays["direction"]), axis=1, keepdims=True)
+        return np.stack([np.sum(values * values, axis=0), np.sum(values * along, axis=0)])
+
+    def close(self, root_mass: Array) -> Spread:
+        """End the window."""
+        arrays, count = self._arrays, int(self._arrays.pop("count"))
+        covariances = []
+        for name in ("q", "force"):
+            _, total, squares = (
+                on_host(arrays.pop(f"{name} {x}")) for x in ("origin", "sum", "squares")
+            )
+            within = squares - self._squares(total, root_mass) / count
+            covariances.append(within / ((count - 1) * len(total)))
+        (of_q, of_force), draws = covariances, count * len(total)
+        if self._is_full:
+            return Spread(of_q, of_force, draws, np.zeros(len(of_q)))
+        # Along the old direction, which these draws did not choose, noise adds no variance.
+        direction, image = arrays["direction"], of_q[1] * root_mass
+        if (variance := np.sum(direction * image)) > 0 and np.isfinite(image).all():
+            arrays["direction"] = _unit(image)
+        widest = np.sqrt(np.fmax(variance, 0.0)) * direction / root_mass
+        return Spread(of_q[0], of_force[0], draws, widest)
+
+
+def _unit(vector: Array) -> Array:
+    return vector / np.sqrt(np.sum(vector * vector))

@@ -1,0 +1,171 @@
+"""The mass and the widest scale of a target, as estimated from the draws of warm-up.
+
+For a Gaussian of covariance Σ, the force is -Σ⁻¹q, so cov q = Σ cov(F) Σ over any set of points at
+all. Solving that for Σ gives the inverse mass long before the chains have mixed, and for other
+targets it gives the linear map that makes them most nearly standard normal (Seyboldt and others).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gaugehmc.errors import InputError
+from gaugehmc.sampler.masses import Masses
+from gaugehmc.sampler.model import point_spec
+from gaugehmc.sampler.moments import Spread
+from manifolds.mass import Block, Mass, blocks, leaves
+from manifolds.protocol import Manifold
+from manifolds.tracing import Array
+
+MAX_DENSE = 1000
+_MOST_CORRELATED = 200
+_RIDGE = 1e-6
+
+
+class Scaling:
+    """Tunes the mass if `asked` says so, or if that is None and the sampler `is_free` to choose.
+
+    What it has found is among `arrays`, which a checkpoint stores.
+    """
+
+    def __init__(
+        self, space: Manifold, asked: Any, is_free: bool, arrays: dict[str, Array]
+    ) -> None:
+        self._space, self._blocks, self._arrays = space, blocks(space), arrays
+        size, rank = point_spec(space).size, {"diagonal": 1, "dense": 2}.get(asked, 0)
+        if rank == 2 and size > MAX_DENSE:
+            raise InputError(f"a dense mass is limited to {MAX_DENSE} numbers in a point")
+        has_own = any(np.any(np.not_equal(x.space.mass, 1)) for x in leaves(space))
+        self._chooses = asked is None and is_free and not has_own and bool(space.drift_info.exact)
+        # 0 for a number, 1 for a diagonal, 2 for a matrix.
+        self._ranks = [rank if rank and x.admits_matrix else int(x.is_flat) for x in self._blocks]
+        # One number for the whole space would only rescale the step.
+        self.tunes_mass = bool(rank or self._chooses) and self._ranks != [0]
+        self.sees_correlations = rank == 2 or size <= _MOST_CORRELATED
+        given = asked if isinstance(asked, Masses) else None
+        if given:
+            given.check_fits(space)
+        self._use(given)
+
+    @property
+    def is_tuned(self) -> bool:
+        return "mass 0" in self._arrays
+
+    def restore(self) -> None:
+        if self.is_tuned:
+            self._use(Masses(tuple(self._arrays[f"mass {i}"] for i in range(len(self._blocks)))))
+
+    def _use(self, masses: Masses | None) -> None:
+        self.masses = masses
+        own = [(x, Mass.of(np.asarray(x.space.mass, float))) for x in leaves(self._space)]
+        self._weighted = list(zip(self._blocks, masses.operators, strict=True)) if masses else own
+        self.root_mass = np.ones(point_spec(self._space).size)
+        for block, mass in self._weighted:
+            self.root_mass[block.places] = _diagonal(np.atleast_1d(mass.inverse)) ** -0.5
+
+    def learn(self, spread: Spread, is_late: bool, may_correlate: bool) -> None:
+        if not self.tunes_mass:
+            return
+        old = self.masses.arrays if self.masses else [np.ones(())] * len(self._blocks)
+        may_correlate = may_correlate and self._chooses and self.sees_correlations
+        for i, (block, rank) in enumerate(zip(self._blocks, self._ranks, strict=True)):
+            self._arrays[f"mass {i}"] = _mass(
+                block,
+                max(rank, old[i].ndim),
+                old[i],
+                spread,
+                2.0 if is_late else 1e4,
+                may_correlate,
+            )
+        self.restore()
+
+    def widest_scale(self, spread: Spread) -> float:
+        """About the largest standard deviation in any direction, in the metric of the mass."""
+        scales = [_widest_scale(block, mass, spread) for block, mass in self._weighted]
+        scale = max(*scales, float(np.linalg.norm(spread.widest * self.root_mass)))
+        # Chains that have not yet crossed their range show less than its width.
+        return max(scale, 1.0) if self.tunes_mass and scale else scale
+
+
+def _mass(
+    block: Block, rank: int, old: Array, spread: Spread, trust: float, may_correlate: bool
+) -> Array:
+    size, inverse = len(block.places), _inverse_mass(block, rank, spread, trust)
+    if may_correlate and rank == 1 and 1 < size <= spread.draws / 4 and np.isfinite(inverse).all():
+        dense = _inverse_mass(block, 2, spread, trust)
+        # A dense mass shortens trajectories by this factor, and makes each step dearer.
+        gain = np.sqrt(np.linalg.cond(dense / np.sqrt(np.outer(inverse, inverse))))
+        inverse = dense if gain > 4 + size / 8 else inverse
+    if inverse.ndim == 2:
+        scales = np.sqrt(np.outer(np.diagonal(inverse), np.diagonal(inverse)))
+        mass = np.linalg.inv(inverse / scales) / scales
+        return (mass + mass.T) / 2
+    if rank == 2:
+        return old if old.ndim == 2 else np.eye(size) * old
+    return np.where(np.isnan(inverse), old, 1 / inverse)
+
+
+def _power(matrix: Array, exponent: float) -> Array:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, values[-1] * 1e-15) ** exponent) @ vectors.T
+
+
+def _own(covariance: Array, block: Block) -> Array:
+    return covariance[np.ix_(*[block.places] * covariance.ndim)]
+
+
+def _diagonal(covariance: Array) -> Array:
+    return covariance if covariance.ndim == 1 else np.diagonal(covariance)
+
+
+def _inverse_mass(block: Block, rank: int, seen: Spread, trust: float) -> Array:
+    """A number, a diagonal or a matrix, by its rank. It is NaN where the draws did not move.
+
+    Walls and curvature confine a chain where no force shows it, so the result may exceed the
+    variance that was seen by the factor `trust` at most.
+    """
+    of_q, of_force = _own(seen.of_q, block), _own(seen.of_force, block)
+    spread, stiffness = _diagonal(of_q), _diagonal(of_force)
+    if rank == 0:
+        spread, stiffness = (np.array(x.sum() / block.space.dimension) for x in (spread, stiffness))
+    variance = np.where(
+        stiffness > 0, np.minimum(np.sqrt(spread / stiffness), trust * spread), spread
+    )
+    variance = np.where((variance > 1e-200) & (variance < 1e200), variance, np.nan)
+    if rank < 2 or np.isnan(variance).any():
+        return variance
+    scales = np.sqrt(np.outer(variance, variance))
+    positions, forces = of_q / scales, of_force * scales
+    # A coordinate with too little force for its spread is given an independent one.
+    forces = forces + np.diag(np.maximum(np.diagonal(positions) - np.diagonal(forces), 0))
+    positions, forces = (x + _RIDGE * np.diag(np.diagonal(x)) for x in (positions, forces))
+    root, inverse_root = _power(forces, 0.5), _power(forces, -0.5)
+    middle = inverse_root @ _power(root @ positions @ root, 0.5) @ inverse_root
+    return (middle + middle.T) / 2 * scales
+
+
+def _widest_scale(block: Block, mass: Mass, seen: Spread) -> float:
+    """The largest eigenvalue of a sample's covariance is mostly noise unless the draws are many.
+
+    So this takes what the forces show, or else what exceeds the noise.
+    """
+    own, size, root = _own(seen.of_q, block), len(block.places), np.asarray(mass.root)
+    draws = seen.draws
+    root = root if root.ndim == 2 or own.ndim == 1 else np.eye(size) * root
+    scaled = root @ own @ root.T if own.ndim == 2 else own / _diagonal(np.atleast_1d(mass.inverse))
+    variances = [_diagonal(scaled).max() / (1 + 3 * np.sqrt(np.log(size) / draws))]
+    if own.ndim == 2:
+        variances.append(np.linalg.eigvalsh(scaled)[-1] / (1 + 1.5 * np.sqrt(size / draws)) ** 2)
+        if block.is_flat and draws > size:
+            shape = np.nan_to_num(_inverse_mass(block, 2, seen, 2.0))
+            variances.append(
+                np.linalg.eigvalsh(root @ shape @ root.T)[-1] if shape.ndim == 2 else 0
+            )
+    if block.admits_matrix:
+        return float(np.sqrt(max(*variances, 0.0)))
+    # A curved space spreads each of its dimensions over several coordinates, at a speed of its own.
+    space = block.space
+    speeds = np.sum(np.abs(space.frame(np.asarray(space.origin)).positions) ** 2)
+    return float(np.sqrt(max(max(variances) * space.dimension, _diagonal(scaled).sum()) / speeds))

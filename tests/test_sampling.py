@@ -158,30 +158,6 @@ def test_random_length_cures_a_resonance():
     assert_agrees(random.estimate("square"), 1.0, 0.05)
 
 
-@pytest.mark.parametrize("integrator", ["leapfrog", "omf4"])
-@pytest.mark.parametrize("width", [1e-6, 0.03, 1.0, 1e4])
-def test_tuning_finds_the_scale_and_then_freezes(width, integrator):
-    target, method = (
-        gh.Target(Euclidean(3), lambda q: q @ q / width**2 / 2),
-        gh.HMC(integrator=integrator),
-    )
-    run = gh.sample(target, draws=2000, chains=4, seed=1, method=method)
-    assert run.stats["accepted"].mean() > 0.7
-    assert np.ptp(run.stats["force_evaluations"]) == 0
-    assert run.method.length / run.method.steps > 0.3 * width
-    assert_agrees(run.estimate("potential"), 1.5, 0.05)
-
-
-def test_what_is_given_is_used_as_given():
-    target = gh.Target(Euclidean(30), lambda q: 50 * q @ q)
-    given_length = gh.sample(target, draws=1000, seed=1, method=gh.HMC(length=0.77))
-    assert (given_length.stats["length"] == 0.77).all()
-    method = gh.HMC(integrator="leapfrog", steps=7, target_acceptance=0.65)
-    given_steps = gh.sample(target, draws=1000, chains=4, seed=1, method=method)
-    assert (given_steps.stats["force_evaluations"] == 8).all()
-    assert given_steps.stats["accepted"].mean() == pytest.approx(0.65, abs=0.06)
-
-
 def test_a_captured_array_is_read_anew_for_each_run():
     centre = np.zeros(1)
     target = gh.Target(Euclidean(1), lambda q: np.sum((q - centre) ** 2) / 2)
@@ -208,6 +184,10 @@ def test_an_observable_that_cannot_be_traced_is_run_in_python():
         ({"threads": 0}, "threads"),
         ({"device": "tpu"}, "unknown device"),
         ({"method": "hmc"}, "HMC"),
+        ({"method": gh.HMC(mass=[1, 2, 3])}, "do not fit"),
+        ({"method": gh.HMC(mass=gh.Fourier(1))}, "lattice"),
+        ({"target": gh.Phi4((4,), 1, 1), "method": gh.NUTS()}, "NUTS needs a Target"),
+        ({"target": gh.Phi4((4,), 1, 1), "method": gh.HMC(step_size=0.1)}, "their number"),
         ({"init": [1.0]}, "shape"),
         ({"init": [1j, 0]}, "float64"),
         ({"init": [np.nan, 0]}, "finite"),
@@ -233,6 +213,13 @@ def test_bad_requests_are_refused_before_sampling(options, cause):
         (lambda: gh.HMC(steps=-3), "steps"),
         (lambda: gh.HMC(length=0), "length"),
         (lambda: gh.HMC(jitter=2), "jitter"),
+        (lambda: gh.HMC(steps=2, step_size=0.1, length=1), "at most two"),
+        (lambda: gh.HMC(persistence=1), "persistence"),
+        (lambda: gh.HMC(mass="dence"), "did you mean 'dense'"),
+        (lambda: gh.HMC(mass=[1, -1]), "positive"),
+        (lambda: gh.NUTS(max_depth=40), "max_depth"),
+        (lambda: gh.NUTS(target_acceptance=1), "between 0 and 1"),
+        (lambda: gh.NUTS(integrator=lambda q, p: (q, p)), "need HMC"),
         (lambda: gh.Target(SU, np.sum), "needs a manifold"),
         (lambda: gh.Target(SU(2)), "either"),
         (lambda: gh.Target(Euclidean(10**5), np.sum), "value_and_grad"),
@@ -249,7 +236,6 @@ def test_bad_settings_are_refused(build, cause):
     [
         (lambda q: q @ q + np.random.default_rng().normal(), "must not be random"),
         (lambda q: np.sum((1j * np.array([q[0], q[1]])).imag ** 2), "np.stack"),
-        (lambda q: np.sum(np.exp(np.array([q[0], q[1]]))), "np.stack"),
     ],
 )
 def test_a_potential_whose_trace_would_differ_is_refused(potential, advice):

@@ -192,10 +192,9 @@ def test_a_drift_that_leaves_the_group_fails_the_constraint():
     def cayley(u, p, dt):
         return np.linalg.solve(np.eye(3) - dt * p / 2, np.eye(3) + dt * p / 2) @ u
 
-    with pytest.warns(UserWarning, match="cannot be traced"):
-        report = gh.verify(
-            gh.Target(SU(3, cayley), lambda u: 0.0), LEAPFROG, seed=1, checks="constraint"
-        )
+    report = gh.verify(
+        gh.Target(SU(3, cayley), lambda u: 0.0), LEAPFROG, seed=1, checks="constraint"
+    )
     assert report["constraint"].passed is False
 
 

@@ -82,7 +82,7 @@ class HmcTable(Table):
     drift: str = "exponential"
     allow_bias: bool = False
     jitter: float = 0.0
-    target_acceptance: float = HMC.target_acceptance
+    target_acceptance: float | None = None
 
     def arguments(self) -> dict[str, Any]:
         stages = {"draws": self.trajectories, "thermalise": self.thermalise, "warmup": self.warmup}

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.sampler.hmc import Moves, Setting
-from gaugehmc.sampler.methods import HMC, NUTS, Method
+from gaugehmc.sampler.hmc import DIVERGENCE, Moves, Setting
+from gaugehmc.sampler.methods import ACCEPTANCE, HMC, NUTS, Method
 from gaugehmc.sampler.model import Batch, Model, point_spec
 from gaugehmc.sampler.moments import Moments
 from gaugehmc.sampler.own_map import OwnMoves
@@ -43,6 +43,7 @@ _STEPS_TO_A_WALL = 8
 _WALL_RATE = 0.25
 _WALL_GAIN = 0.3
 _STUCK = 0.2
+_LEAST_REJECTION = 0.03
 
 
 @dataclass
@@ -61,6 +62,7 @@ class _State:
     ceiling: float = _LARGEST_LOG_STEP
     length: float = 1.0
     shortening: float = 1.0
+    rejection: float = 1 - ACCEPTANCE
 
 
 def _window_ends(planned: int) -> list[int]:
@@ -170,7 +172,8 @@ class Adaptation:
 
         state.turns += 1
         self.arrays["accepted"] = self.arrays.get("accepted", 0.0) + rates
-        errors = rates - self._method.target_acceptance
+        self._heed_divergences(batch)
+        errors = rates - (self._method.target_acceptance or 1 - state.rejection)
         # No step is short enough for a wall of the density, but a short trajectory may miss it.
         if self._finds_length and self._has_seen_a_window:
             walls = np.isinf(outcome.delta_h) & ~unsolved
@@ -186,6 +189,15 @@ class Adaptation:
         # What a bound cuts off is forgotten, or the step would cling to that bound.
         state.error_sum = (state.log_step - state.centre) / gain
         state.mean_log_step += (state.log_step - state.mean_log_step) * state.turns**-0.75
+
+    def _heed_divergences(self, batch: Batch) -> None:
+        """Aim higher for each that a step of the usual size meets, unless it met a wall."""
+        state, stats, delta_h = self.state, batch.stats, batch.outcome.delta_h
+        is_usual = state.turns > _SHORTEST_WINDOW and state.log_step < state.mean_log_step + 0.1
+        if self._is_late and is_usual:
+            divergent = stats.get("divergent", delta_h > DIVERGENCE)
+            rate = float(np.mean(divergent > stats.get("non_finite", np.isinf(delta_h))))
+            state.rejection = max(state.rejection * math.exp(-2 * rate), _LEAST_REJECTION)
 
     def _free_stuck_chains(self, batch: Batch) -> None:
         """One that began where the common step is unstable would never leave by itself."""
@@ -217,7 +229,7 @@ class Adaptation:
             state.length = _LENGTH * scaling.widest_scale(spread) or state.length
         change = np.abs(np.log(state.length / scaling.root_mass / reach)).max()
         if change > math.log(_UNSETTLED):
-            state.shortening = 1.0
+            state.shortening, state.rejection = 1.0, 1 - ACCEPTANCE
             if state.extra_windows and state.done == state.window_ends[-1]:
                 window = state.done - state.window_ends[-2]
                 state.window_ends.append(state.done + window)

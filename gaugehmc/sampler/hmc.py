@@ -17,6 +17,9 @@ from manifolds.tracing import Array
 DIVERGENCE = 1000.0
 """A ΔH beyond this means that the integration has left the true path."""
 
+_FINE_SHARE = 0.1
+_FINEST = 0.125
+
 Moves: TypeAlias = Schedule | OwnMoves
 
 
@@ -36,7 +39,10 @@ class Setting(NamedTuple):
     def steps_for(self, length: Array) -> Array:
         if isinstance(self.step_size, float) and not self.step_size:
             return self.steps
-        needed = np.maximum(np.ceil(length / self.step_size * (1 - 1e-12)), 1.0)
+        # The shortest trajectories take finer steps, to leave where the usual one is unstable.
+        rank = (length / self.length - 1 + self.jitter) / np.maximum(2 * self.jitter, 1e-300)
+        fineness = np.where(self.jitter > 0, np.clip(rank / _FINE_SHARE, _FINEST, 1.0), 1.0)
+        needed = np.maximum(np.ceil(length / (fineness * self.step_size) * (1 - 1e-12)), 1.0)
         return np.where(self.step_size > 0, needed, self.steps).astype(np.int64)[()]
 
 

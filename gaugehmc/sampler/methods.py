@@ -12,6 +12,7 @@ from gaugehmc.sampler.masses import Fourier, Masses, checked_mass
 from gaugehmc.sampler.own_map import OwnMap, OwnMoves
 from gaugehmc.sampler.schemes import Scheme, as_scheme, name_or_scheme, schedule
 
+ACCEPTANCE = 0.8
 MAX_DEPTH = 20
 _CHECKED_STEPS = 5
 
@@ -22,20 +23,21 @@ class _Method:
     """A name ("leapfrog", "omf2", "omf4", "force-gradient"), a table, a `Scheme`, or a function."""
     mass: Any = None
     """"diagonal" or "dense" to tune one, "fixed" for the space's own, an array, or `Fourier`."""
-    target_acceptance: float = 0.8
+    target_acceptance: float | None = None
+    """Left out, `ACCEPTANCE`, or more for a `Target` whose trajectories diverge in warm-up."""
     allow_bias: bool = False
     """Lets `sample` use a drift or a map that is not reversible, or that changes volume."""
 
     def __post_init__(self) -> None:
         self._set("integrator", _normalised(self.integrator))
         self._set("mass", checked_mass(self.mass))
-        self._set("target_acceptance", finite_number("target_acceptance", self.target_acceptance))
         if not isinstance(self.allow_bias, bool):
             raise InputError(f"allow_bias must be True or False, not {self.allow_bias!r}")
-        if not 0 < self.target_acceptance < 1:
-            raise InputError(
-                f"target_acceptance must be between 0 and 1, not {self.target_acceptance}"
-            )
+        if self.target_acceptance is not None:
+            wanted = finite_number("target_acceptance", self.target_acceptance)
+            if not 0 < wanted < 1:
+                raise InputError(f"target_acceptance must be between 0 and 1, not {wanted}")
+            self._set("target_acceptance", wanted)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

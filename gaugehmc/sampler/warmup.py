@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.sampler.hmc import Moves, Outcome, Setting
-from gaugehmc.sampler.methods import HMC
+from gaugehmc.sampler.methods import ACCEPTANCE, HMC
 from gaugehmc.sampler.model import Batch, Model
 from manifolds.protocol import Failure
 from manifolds.tracing import Array
@@ -150,7 +150,8 @@ class Warmup:
             highest, state.reversals = min(highest, self._first_log_step), 0
         # In equilibrium 2/(1 + exp|ΔH|) has the mean of the acceptance. Unlike the acceptance,
         # it also objects to the large negative ΔH of a relaxing field.
-        error = float(np.mean(1 - np.tanh(size_of_delta_h / 2))) - self._method.target_acceptance
+        wanted = self._method.target_acceptance or ACCEPTANCE
+        error = float(np.mean(1 - np.tanh(size_of_delta_h / 2))) - wanted
         unsolved = float(np.mean((outcome.failure > 0) & (outcome.failure < Failure.OTHER)))
         if unsolved and state.done >= state.forgiving and state.coarse_log_step is None:
             state.coarse_log_step = state.log_step

@@ -46,8 +46,8 @@ def main():
                 run = gh.sample(target, draws=100_000 // chains, chains=chains, seed=1, threads=1)
                 rate = least_ess(run.draws) / run.seconds.sum()
                 ratio = f", {rate / float(peers[name]):.0f} times the peer" if name in peers else ""
-                method = f"{run.method.scheme_name}, {run.method.steps} steps"
-                print(f"  chains {chains} ({method}): {rate:,.0f} ESS/s{ratio}")
+                forces = run.stats["force_evaluations"].mean()
+                print(f"  chains {chains} ({forces:.1f} forces a draw): {rate:,.0f} ESS/s{ratio}")
 
 
 if __name__ == "__main__":

@@ -54,6 +54,18 @@ def test_frozen_topology_is_seen_in_four_dimensions_through_the_flow():
     assert "frozen" not in warnings_of(gh.GaugeTheory((8,) * 4, SU(2), gh.Wilson(2.0)), **options)
 
 
+def test_sectors_of_a_twisted_field_lie_about_fractional_charges():
+    def warnings(twist, charges):
+        theory = gh.GaugeTheory((2,) * 4, SU(2), gh.Wilson(2.0), twist=twist)
+        run = gh.sample(theory, draws=40, method=gh.HeatBath(0), seed=1, measure=gh.Flow(0.1))
+        run.measurements["flow_topological_charge"][0, :, -1] = np.resize(charges, 40)
+        return " ".join(run.warnings)
+
+    assert "frozen" not in warnings({"xy": 1, "zt": 1}, [0.45, -0.45])
+    assert "frozen" in warnings({"xy": 1, "zt": 1}, [0.45, 0.55])
+    assert "frozen" in warnings({"xy": 1}, [0.45, -0.45])
+
+
 def test_a_scale_that_cannot_be_had_is_explained():
     theory = gh.GaugeTheory((2,) * 4, SU(2), gh.Wilson(2.0))
     for measure, cause in ((None, "measurements of a Flow"), (gh.Flow(0.2), "a longer flow")):

@@ -1,6 +1,7 @@
 """Runs that are killed, stopped or short of disk, and then go on."""
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -117,6 +118,29 @@ def test_a_wall_time_stops_a_run_before_it_is_up(unbroken, tmp_path, monkeypatch
     assert lengths[0] == 0
     assert 4 < len(lengths) < 12
     np.testing.assert_equal(fingerprint(tmp_path), unbroken)
+
+
+def test_a_costly_update_of_an_earlier_job_counts_against_the_wall_time(tmp_path, monkeypatch):
+    now, calls = [0.0], itertools.count(1)
+    clock = type("Clock", (), {"monotonic": staticmethod(lambda: now[0])})
+    monkeypatch.setattr("gaugehmc.sampling.stopping.time", clock)
+
+    def cost(field):
+        now[0] += 30 if next(calls) % 50 == 0 else 1
+        return 0.0
+
+    options = {"warmup": 0, "seed": 1, "observables": {"cost": cost}, "out": tmp_path}
+    gh.sample(gh.Phi4((4,), 1, 1), draws=50, **options)
+    began = now[0]
+    gh.sample(gh.Phi4((4,), 1, 1), draws=500, wall_time=60, **options)
+    assert 10 < now[0] - began < 60
+
+
+def test_a_start_from_a_run_with_other_chains_is_refused(tmp_path):
+    theory = gh.GaugeTheory((3, 4), SU(2), gh.Wilson(2.0))
+    gh.sample(theory, draws=1, warmup=0, chains=2, out=tmp_path)
+    with pytest.raises(gh.InputError, match="has 2 chains, and this one 3"):
+        gh.sample(theory, draws=1, chains=3, init=tmp_path)
 
 
 @pytest.mark.parametrize("limit", [500, 20_000, 65_600])

@@ -89,10 +89,10 @@ CASES = {
 }
 
 
-def check_moments(name, method):
+def check_moments(name, method, chains=128):
     space, potential, function, mean, variance = CASES[name]
     draws = 32_000 if name in ("flat", "conditional", "jacobian") else 16_000
-    run = gh.sample(gh.Target(space, potential), draws=draws, chains=128, seed=1, method=method)
+    run = gh.sample(gh.Target(space, potential), draws=draws, chains=chains, seed=1, method=method)
     scaled = (function(run.draws) - mean) / np.sqrt(variance)
     assert_agrees(gh.estimate(scaled), 0.0, 2e-3)
     # A bias of 1% would be five standard errors.
@@ -111,7 +111,7 @@ def test_exact_moments_of_the_default_method(name):
 
 
 def test_trees_that_are_cut_short_or_take_coarse_steps_keep_the_distribution():
-    run = check_moments("flat", gh.NUTS(step_size=1.1, max_depth=2))
+    run = check_moments("flat", gh.NUTS(step_size=1.1, max_depth=2), chains=192)
     assert run.stats["reached_max_depth"].mean() > 0.1
     assert run.stats["force_evaluations"].max() == 4
     assert "greatest tree depth" in str(run)

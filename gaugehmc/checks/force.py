@@ -30,7 +30,9 @@ def _symmetric(subject: Subject, q: Array) -> Array:
     """Images under common symmetries, and the most symmetric point, if they are on the manifold."""
     origin = np.broadcast_to(subject.manifold.origin, q[:1].shape)
     images = np.concatenate([-q, q.conj()[:, ::-1], np.flip(q, (2, -1)[: q.ndim - 2]), origin])
-    return images[largest(subject.manifold.distance(images)) < 1e-12]
+    images = images[largest(subject.manifold.distance(images)) < 1e-12]
+    # The constraints alone may admit a second sheet.
+    return images[largest(subject.manifold.project(images) - images) < 1e-6]
 
 
 def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:

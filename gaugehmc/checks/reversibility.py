@@ -42,15 +42,18 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     q_size, p_size = largest(q, q1), largest(p, p1)
     size = np.maximum(q_size, p_size)
 
-    def response() -> Array:
+    def response(nudge: float) -> Array:
         direction = subject.momenta(q1)
-        q2 = q1 + per_state(_NUDGE * q_size, q) * subject.sampler.normal_like(q)
-        p2 = p1 + per_state(_NUDGE * p_size / largest(direction), q) * direction
+        q2 = q1 + per_state(nudge * q_size, q) * subject.sampler.normal_like(q)
+        p2 = p1 + per_state(nudge * p_size / largest(direction), q) * direction
         nudged = subject.propose(*subject.near(q2, p2))
-        return largest(nudged.q - back.q, nudged.p - back.p) / (_NUDGE * size)
+        return largest(nudged.q - back.q, nudged.p - back.p) / size
 
     # Among few degrees of freedom, one random nudge may miss the direction that grows.
-    growth = np.fmax.reduce([response() for _ in range(3 if q[0].size < 1000 else 1)])
+    tries = 3 if q[0].size < 1000 else 1
+    growth = np.fmax.reduce([response(_NUDGE) / _NUDGE for _ in range(tries)])
+    # Cancellations between the ends make coarser roundings, which a nudge of the last bits redraws.
+    growth = np.fmax.reduce([growth, *(response(4 * EPS) / (10 * EPS) for _ in range(tries - 1))])
     # Noise would pass for growth, but unlike growth it shows when the very same trip is repeated.
     again = subject.propose(q1, p1)
     growth = np.where(largest(again.q - back.q, again.p - back.p) > 0, 1.0, np.fmax(growth, 1.0))

@@ -28,7 +28,13 @@ def report(run: Run | str | os.PathLike[str], path: str | os.PathLike[str] | Non
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         run=run, wording=wording, sections=sections(run), costs=_costs(run.summary())
     )
-    Path(path).write_text(page, encoding="utf-8")
+    # A full disk must not cost the earlier page.
+    draft = Path(f"{path}.draft")
+    try:
+        draft.write_text(page, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
     return Path(path)
 
 

@@ -92,7 +92,9 @@ class Run:
     @property
     def charge(self) -> Array | None:
         """The topological charge, where it has been measured without its ultraviolet noise."""
-        is_geometric = len(self.settings["about"].get("shape", ())) == 2
+        if "links" not in self.settings["about"]:
+            return None
+        is_geometric = len(self.settings["about"]["shape"]) == 2
         return self.series.get(f"{'' if is_geometric else 'flowed_'}topological_charge")
 
     def estimate(self, name: str | Callable[[Array], Any]) -> Estimate:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gaugehmc.analysis import convergence, diagnostics
 from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.lattice.gauge.boundaries import fractional_charge
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.sampler.masses import Masses
 from gaugehmc.sampler.methods import HMC
@@ -111,5 +112,7 @@ def warnings(run: Run) -> list[str]:
                 diagnostics.of_thermalisation(name, run.series[name]) if name in run.series else ()
             )
     if run.charge is not None:
-        found += diagnostics.of_topology(run.charge)
+        links = run.settings["about"]["links"]
+        whole = run.charge - fractional_charge(links["twist"], links["colours"])
+        found += diagnostics.of_topology(whole)
     return found + list(diagnostics.of_length(run.series, run.estimates))

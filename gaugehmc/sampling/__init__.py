@@ -98,7 +98,7 @@ def sample(
         writer = None if out is None else stack.enter_context(contextlib.closing(RunWriter(out)))
         if seed is None:
             seed = writer.stored("seed") if writer and writer.manifest else secrets.randbits(53)
-        init, start = _start(target, init, writer)
+        init, start = _start(target, init, chains, writer)
         request = Request(opened, chains, seed, moves, observables, hmc, bool(draws_on_gpu))
         job = Job(plan, request, plan.settings(seed, start, uses_gpu), draws, writer, archive)
         job.start(init)
@@ -108,7 +108,9 @@ def sample(
         return job.run(stack.enter_context(progress_report(progress)), clock)
 
 
-def _start(target: Model, init: Any, writer: RunWriter | None) -> tuple[Any, str | None]:
+def _start(
+    target: Model, init: Any, chains: int, writer: RunWriter | None
+) -> tuple[Any, str | None]:
     """What the chains start from, and the words for it that a run directory keeps."""
     if names_a_file(target, init):
         stored = writer.stored("start") if writer and writer.manifest else ""
@@ -117,7 +119,7 @@ def _start(target: Model, init: Any, writer: RunWriter | None) -> tuple[Any, str
             assert writer and writer.manifest
             if writer.manifest["has_state"]:
                 return None, stored
-        values, words = _start(target, read_start(target, init), writer)
+        values, words = _start(target, read_start(target, init, chains), chains, writer)
         is_stored = words and stored.startswith(words)
         return values, stored if is_stored else words and f"{words} from {Path(init).name}"
     if init is None or isinstance(init, str):

@@ -45,7 +45,7 @@ class Job:
         self._writer, self._archive = writer, archive
         self._gate = Gate(plan.target, plan.method, request.device, request.seed)
         self._warmup = warmup_for(plan.target, plan.method, request.moves, plan.warmup)
-        self._thermalised = 0
+        self._thermalised, self._longest_update = 0, 0.0
 
     def start(self, init: Any) -> None:
         """Everything that can be refused is refused here, before the first trajectory."""
@@ -57,6 +57,7 @@ class Job:
                 tuning = {name: x for name, x in memory.items() if name != "p"}
                 self._warmup.restore(writer.manifest["warmup"], tuning)
                 self._thermalised = int(writer.manifest["thermalised"])
+                self._longest_update = float(writer.manifest["longest_update"])
                 earlier = directory.read_columns(writer.path, writer.manifest)
                 state = directory.read_state(writer.path, writer.manifest)
             init = init if state is None else state
@@ -77,9 +78,10 @@ class Job:
         """To the end, or until the clock says to stop."""
         target = self._plan.target
         numbers = math.prod(target.state_shape) * point_spec(target.manifold).parts
-        clock.start_laps(8 * numbers * self._request.chains)
+        clock.start_laps(8 * numbers * self._request.chains, self._longest_update)
         for _ in self._updates(report):
-            if clock.must_stop():
+            must_stop, self._longest_update = clock.must_stop(), clock.longest_lap
+            if must_stop:
                 break
             if self._writer and clock.is_checkpoint_due:
                 with clock.checkpointing():
@@ -162,6 +164,7 @@ class Job:
             "warmup": dataclasses.asdict(self._warmup.state),
             "method": (self._plan.heat_bath or self._warmup.tuned()).as_json(),
             "planned": self._draws,
+            "longest_update": self._longest_update,
         }
 
     def _commit(self, state: Array | None) -> None:

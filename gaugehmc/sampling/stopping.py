@@ -16,6 +16,8 @@ _RUN_TIME_PER_CHECKPOINT_TIME = 50
 # Until a checkpoint has been timed.
 _ASSUMED_BYTES_PER_SECOND = 1e8
 _MARGIN = 1.5
+# A process that was once suspended must not cut short all that follow it.
+_FADING = 0.8
 _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -29,18 +31,19 @@ class Clock:
         now = time.monotonic()
         self._deadline = math.inf if wall_time is None else now + wall_time
         self._next_checkpoint = now + _SECONDS_BETWEEN_CHECKPOINTS
-        self._last_lap, self._longest_lap, self._checkpoint_seconds = now, 0.0, 0.0
+        self._last_lap, self.longest_lap, self._checkpoint_seconds = now, 0.0, 0.0
         self._signal = 0
 
-    def start_laps(self, checkpoint_bytes: int) -> None:
-        self._last_lap = time.monotonic()
+    def start_laps(self, checkpoint_bytes: int, earlier_longest: float) -> None:
+        """An earlier process on the same run may have met a costly measurement that is rare."""
+        self._last_lap, self.longest_lap = time.monotonic(), _FADING * earlier_longest
         self._checkpoint_seconds = checkpoint_bytes / _ASSUMED_BYTES_PER_SECOND
 
     def must_stop(self) -> bool:
         """Asked after each update: has a signal come, or might another and a save be too late?"""
         now = time.monotonic()
-        self._longest_lap, self._last_lap = max(self._longest_lap, now - self._last_lap), now
-        needed = _MARGIN * (self._longest_lap + self._checkpoint_seconds)
+        self.longest_lap, self._last_lap = max(self.longest_lap, now - self._last_lap), now
+        needed = _MARGIN * (self.longest_lap + self._checkpoint_seconds)
         return bool(self._signal) or now + needed > self._deadline
 
     @property

@@ -123,7 +123,7 @@ def names_a_file(target: Model, init: Any) -> bool:
     return isinstance(target, GaugeTheory) and isinstance(init, str | os.PathLike) and not is_word
 
 
-def read_start(target: Model, path: str | os.PathLike[str]) -> Array:
+def read_start(target: Model, path: str | os.PathLike[str], chains: int | None = None) -> Array:
     """One state or, from a run directory, that of each of its chains."""
     assert isinstance(target, GaugeTheory)
     if not Path(path).exists():
@@ -140,6 +140,11 @@ def read_start(target: Model, path: str | os.PathLike[str]) -> Array:
     if Path(path).is_dir():
         states = directory.load(path).final
         assert states is not None
+        if chains and len(states) not in (1, chains):
+            raise InputError(
+                f"the run in {path} has {len(states)} chains, and this one {chains}: ask for as "
+                "many, or convert one of them to a gauge file and start from that"
+            )
         if not target.site_fields:
             states = _links(states)
         elif missing := target.site_fields.keys() - set(states.dtype.names or ()):

@@ -44,6 +44,12 @@ def checked_twist(twist: Any, dimensions: int, group: MatrixGroup) -> dict[str, 
     return {plane: n for plane, n in sorted(found.items()) if n}
 
 
+def fractional_charge(twist: Mapping[str, int], colours: int) -> float:
+    """What a smooth field's topological charge differs from a whole number by."""
+    pairs = ((1, "xy", "zt"), (-1, "xz", "yt"), (1, "xt", "yz"))
+    return -sum(sign * twist.get(a, 0) * twist.get(b, 0) for sign, a, b in pairs) / colours
+
+
 @dataclass(frozen=True)
 class Boundaries:
     """The arrays that it gives broadcast to the lattice's shape."""

@@ -12,14 +12,18 @@ from gaugehmc.checks.gate import Gate
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device, Direct, open_device
 from gaugehmc.jit.direct import HostMemory
-from gaugehmc.jit.gpu_arrays import bare, is_on_gpu, map_arrays, on_gpu, on_host
+from gaugehmc.jit.gpu_arrays import any_on_gpu, bare, on_gpu, on_host
 from gaugehmc.sampler.adaptation import Adaptation
+from gaugehmc.sampler.hmc import Setting
 from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Request, as_numbers, checked_arguments
 from gaugehmc.sampler.points import PointChains
 from gaugehmc.sampler.target import Target
 from gaugehmc.storage.history import stats_of
 from manifolds.tracing import Array
+
+# A potential that has changed is run directly, until it has stayed the same for this many calls.
+_CALLS_BEFORE_COMPILING = 100
 
 
 class Transition:
@@ -28,6 +32,8 @@ class Transition:
     Points come back as they were given: in NumPy or CuPy arrays, and in parts for a product. The
     first `warmup` calls tune what the method leaves out, and are not yet draws of the target.
     Left out, the device is "cuda" for CuPy arrays and "cpu" otherwise.
+
+    Each call samples the potential as it is then, with whatever it has captured.
     """
 
     def __init__(
@@ -47,7 +53,9 @@ class Transition:
         self._asked, self._device, self._threads = method, device, threads
         self._planned = None if warmup is None else whole_number("warmup", warmup, 0)
         self._chains: PointChains | None = None
-        self._calls = self._changes = 0
+        self._calls = self._latest_change = 0
+        self._is_direct = False
+        self._returned: Array = None
 
     @property
     def is_tuning(self) -> bool:
@@ -62,65 +70,84 @@ class Transition:
         target, count = self.target, len(points)
         device = open_device(self._device or ("cuda" if uses_gpu else "cpu"), self._threads)
         method = target.completed(self._asked, count)
-        moves, stays = (
-            method.moves(target.term_count),
-            uses_gpu and not isinstance(device, HostMemory),
-        )
+        stays = uses_gpu and not isinstance(device, HostMemory)
+        moves = method.moves(target.term_count)
         self._request = Request(device, count, self.seed, moves, {}, method, stays)
         self._gate = Gate(target, method, device, self.seed)
         self._warmup = Adaptation(target, method, moves, self._planned)
         if self._planned is None and not self._warmup.has_work:
             self._warmup.state.planned = 0
-        self._start(points)
-        self._gate.measure(self._warmup.tuned(), on_host(points), self._warmup.is_over)
+        self._has_passed_gate = False
 
-    def _start(self, points: Array) -> None:
-        memory = self._chains.memory() if self._chains else {}
-        self._chains = self.target.start(self._request, points)
-        self._chains.recall(memory)
-        self._readings = self.target.readings() if self.target.is_traced else None
+    def _started(self, points: Array, is_direct: bool) -> PointChains:
+        request = dataclasses.replace(self._request, chains=len(points))
+        own = dataclasses.replace(request, device=Direct(), stays_on_gpu=False)
+        chains = self.target.start(own if is_direct else request, points, "q")
+        if self._chains and request.chains == self._request.chains:
+            chains.recall(self._chains.memory())
+        self._request, self._is_direct = request, is_direct
+        return chains
 
-    def _has_changed(self, chains: PointChains) -> bool:
-        """Whether the potential is no longer the one that was traced."""
-        if self._readings is None:
-            return False
-        if not np.array_equal(self.target.readings(), self._readings, equal_nan=True):
-            return True
-        here = self.target.readings(on_host(chains.present()[:1]))
-        return not np.allclose(here, chains.first_potential(), rtol=1e-9, atol=1e-9)
+    def _chains_at(self, points: Array) -> PointChains:
+        """Chains at these points, of the potential as it is now."""
+        chains, count = self._chains, self._request.chains
+        if chains is None:
+            return self._started(points, False)
+        if len(points) != count and self.is_tuning:
+            raise InputError(
+                f"this Transition is tuning on {count} chains, and can take {len(points)} only "
+                "once that is over"
+            )
+        if self.target.has_changed_since(chains.system):
+            self._latest_change = self._calls
+            return self._started(points, True)
+        is_settled = self._calls - self._latest_change >= _CALLS_BEFORE_COMPILING
+        if len(points) != count or (self._is_direct and is_settled):
+            return self._started(points, self._is_direct and not is_settled)
+        chains.load(points, "q")
+        return chains
+
+    def _pass_gate(self, chains: PointChains) -> None:
+        """At the start, and again for the tuned method. A refusal stands for every later call."""
+        if self._gate.must_measure and not self._has_passed_gate:
+            self._gate.measure(self._warmup.tuned(), chains.points(), self._warmup.is_over)
+            self._has_passed_gate = True
+
+    def _setting(self, points: Array) -> Setting:
+        warmup, last = self._warmup, self._returned
+        setting = warmup.tuned().setting() if warmup.is_over else warmup.setting()
+        # Kept momenta belong to the points at which they were left.
+        is_same = last is not None and last.shape == points.shape and np.all(last == points)
+        return setting if is_same else setting._replace(persistence=0.0)
 
     def __call__(self, q: Any) -> tuple[Any, dict[str, Any]]:
-        manifold, places = self.target.manifold, list[bool]()
-        map_arrays(lambda x: places.append(is_on_gpu(x)), q)
-        points = as_numbers(on_gpu(q) if any(places) else q, manifold)
-        if not hasattr(points, "ndim"):
-            raise InputError(f"a Transition takes points, not {q!r}")
+        manifold, uses_gpu = self.target.manifold, any_on_gpu(q)
+        points = as_numbers(q, manifold, "q")
+        if not getattr(points, "size", 0):
+            raise InputError(f"a Transition takes one or more points, not {q!r}")
         is_single = points.ndim <= len(manifold.shape)
         points = points[None] if is_single else points
         if self._chains is None:
-            self._open(points, any(places))
-        else:
-            self._chains.load(points)
-            if self._has_changed(self._chains):
-                self._changes += 1
-                # One that keeps changing is better run directly than compiled each time.
-                if self._changes == 2 and isinstance(self._request.device, HostMemory):
-                    self._request = dataclasses.replace(self._request, device=Direct())
-                self._start(points)
-        assert self._chains is not None
-        warmup = self._warmup
-        setting = warmup.tuned().setting() if warmup.is_over else warmup.setting()
-        batch = self._chains.advance(
-            self._calls, 1, setting if self._calls else setting._replace(persistence=0.0)
-        )
+            self._open(points, uses_gpu)
+        self._chains = chains = self._chains_at(points)
+        self._pass_gate(chains)
+        if not self.is_tuning:
+            chains.check_precision()
+
+        setting = self._setting(points)
+        batch = chains.advance(self._calls, 1, setting)
         self._calls += 1
-        if not warmup.is_over:
-            warmup.update(batch)
-            if warmup.is_over:
-                self._chains.check_precision()
-                self._gate.measure(warmup.tuned(), self._chains.points(), True)
+        ends, potential = batch.draws[0], batch.potential[0]
+        if self.is_tuning:
+            self._warmup.update(batch)
+            # Warm-up may have moved a chain that was stuck.
+            ends, potential = chains.present(), chains.potential()
+            self._has_passed_gate = self.is_tuning
+
         own = 0 if is_single else slice(None)
-        steps = setting.steps_for(batch.outcome.length)
-        stats = stats_of(batch, self._request.moves.force_evaluations(steps))
-        moved = manifold.to_user((on_gpu if any(places) else on_host)(batch.draws[0])[own].copy())
-        return bare(moved), {name: x[0, own] for name, x in {**stats, **batch.observables}.items()}
+        moved = manifold.to_user((on_gpu if uses_gpu else on_host)(ends)[own].copy())
+        if self._request.keeps_momenta:
+            self._returned = manifold.from_user(moved).reshape(points.shape).copy()
+        forces = self._request.moves.force_evaluations(setting.steps_for(batch.outcome.length))
+        stats = {name: x[0, own] for name, x in stats_of(batch, forces).items()}
+        return bare(moved), stats | {"potential": potential[own]}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from manifolds.euclidean import Euclidean
-from manifolds.space import size_argument
+from manifolds.space import frozen, size_argument
 from manifolds.tracing import Array
 
 
@@ -61,7 +61,10 @@ class Real(Euclidean):
         return u
 
     def pull_back(self, q: Array, gradient: Any) -> Array:
-        return self.chain_rule(q, self._flat(gradient))
+        flat = self._flat(gradient)
+        if flat.shape[:-1] != q.shape[:-1]:
+            raise ValueError(f"expected shape {q.shape[:-1] + self.value_shape} for {self}")
+        return self.chain_rule(q, flat)
 
 
 class Positive(Real):
@@ -90,8 +93,10 @@ class Interval(Real):
             raise ValueError("Interval needs finite bounds with lower < upper; shift a Positive")
         self._bounds = (lower.tolist(), upper.tolist())
         self._lower, self._width = (
-            np.broadcast_to(x, self.value_shape).flatten() for x in (lower, upper - lower)
+            frozen(np.broadcast_to(x, self.value_shape).ravel()) for x in (lower, upper - lower)
         )
+        self._upper = frozen(self._lower + self._width)
+        self._log_width = frozen(np.log(self._width))
 
     def __repr__(self) -> str:
         return self._describe(*self._bounds, *self.value_shape)
@@ -100,10 +105,10 @@ class Interval(Real):
         return self._lower + self._width / (1 + np.exp(-u))
 
     def unconstrain(self, x: Array) -> Array:
-        return np.log((x - self._lower) / (self._lower + self._width - x))
+        return np.log((x - self._lower) / (self._upper - x))
 
     def log_measure(self, q: Array) -> Array:
-        return np.sum(np.log(self._width) - q - 2 * np.log(1 + np.exp(-q)), axis=-1)
+        return np.sum(self._log_width - q - 2 * np.log(1 + np.exp(-q)), axis=-1)
 
     def chain_rule(self, u: Array, gradient: Array) -> Array:
         share = 1 / (1 + np.exp(-u))

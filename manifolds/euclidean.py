@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manifolds.protocol import Drift, DriftInfo
-from manifolds.space import Space, size_argument
+from manifolds.space import Space, frozen, size_argument
 from manifolds.tracing import Array
 
 
@@ -25,12 +25,13 @@ class Mass(NamedTuple):
         if not np.isfinite(matrix).all():
             raise ValueError("the mass must be finite")
         if matrix.ndim == 2:
-            return Mass(matrix, *_factorise(matrix))
+            return Mass(*map(frozen, (matrix, *_factorise(matrix))))
         if (matrix <= 0).any():
             raise ValueError("the mass must be positive")
+        if matrix.ndim == 1:
+            return Mass(*map(frozen, (matrix, 1 / matrix, np.sqrt(matrix))))
         # An integer 1 keeps exact number types, such as Fraction, exact.
-        is_one = matrix.ndim == 0 and matrix == 1
-        return Mass(matrix, 1 if is_one else 1 / matrix, np.sqrt(matrix))
+        return Mass(matrix, 1 if matrix == 1 else 1 / matrix, np.sqrt(matrix))
 
 
 class Euclidean(Space):
@@ -48,7 +49,7 @@ class Euclidean(Space):
         self.dimension = size_argument("Euclidean(n)", "n", n, 1)
         self.shape = (self.dimension,)
         self._choose_drift(drift)
-        self.mass = np.array(mass, dtype=np.float64)
+        self.mass = frozen(np.asarray(mass, dtype=np.float64))
         if self.mass.shape not in ((), (n,), (n, n)):
             raise ValueError(
                 f"the mass must be a number or have shape ({n},) or ({n}, {n}), "
@@ -66,6 +67,8 @@ class Euclidean(Space):
         return self._describe(self.dimension, *([] if is_unit else [describe_mass(self.mass)]))
 
     def _apply(self, operator: Array, x: Array) -> Array:
+        if isinstance(operator, int) and operator == 1:
+            return x
         return x @ operator if len(self.mass.shape) == 2 else operator * x
 
     def momentum(self, q: Array, normals: Array) -> Array:

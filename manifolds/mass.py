@@ -15,6 +15,7 @@ from manifolds.euclidean import Euclidean, Mass
 from manifolds.implicit import Implicit
 from manifolds.product import Product
 from manifolds.protocol import Drift, Manifold
+from manifolds.space import frozen
 from manifolds.tracing import Array, Spec
 
 __all__ = ["Block", "Mass", "blocks", "leaves", "with_masses"]
@@ -91,7 +92,11 @@ class _SeenAs:
 class _Regrouped(_SeenAs, Product):
     def __init__(self, seen: Manifold, parts: Sequence[Manifold], found: Sequence[Block]) -> None:
         super().__init__(*parts)
-        self._seen, self._found, self.places = seen, found, [block.places for block in found]
+        self._seen, self._found = seen, found
+        places = np.concatenate([block.places for block in found])
+        if (np.diff(places) != 1).any():
+            self.places = [frozen(block.places) for block in found]
+            self._order = frozen(np.argsort(places))
 
     def with_exact_drift(self) -> Manifold:
         return _Regrouped(

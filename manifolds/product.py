@@ -32,6 +32,8 @@ class Product(Manifold):
     """`Product(axis=Sphere(3), scale=Euclidean(1))`. Parts without names are part0, part1, …"""
 
     dtype = np.float64
+    _order: Array = None
+    """What takes the parts' numbers to their `places`, unless those are one after another."""
 
     def __init__(self, *unnamed: Manifold, **named: Manifold) -> None:
         self.parts = dict(**{f"part{i}": part for i, part in enumerate(unnamed)}, **named)
@@ -67,9 +69,7 @@ class Product(Manifold):
         joined = _side_by_side(
             [spec.to_reals(x) for spec, x in zip(self._specs, values, strict=True)]
         )
-        if isinstance(self.places[0], slice):
-            return joined
-        return joined[..., np.argsort(np.concatenate(self.places))]
+        return joined if self._order is None else joined[..., self._order]
 
     def _each(self, method: str, *arrays: Array, extra: Sequence[Any] = ()) -> list[Any]:
         """A method of every part, on its share of the arrays."""
@@ -104,20 +104,23 @@ class Product(Manifold):
 
     def pull_back(self, q: Array, gradient: Any) -> Array:
         triples = zip(self.parts.values(), self._split(q), self._in_order(gradient), strict=True)
-        return self._checked([part.pull_back(point, own) for part, point, own in triples])
+        pulled = [part.pull_back(point, own) for part, point, own in triples]
+        return self._checked(pulled, q.shape[:-1])
 
     def from_user(self, value: Any) -> Array:
         pairs = zip(self.parts.values(), self._in_order(value), strict=True)
         return self._checked([part.from_user(given) for part, given in pairs])
 
-    def _checked(self, value: Sequence[Any]) -> Array:
+    def _checked(self, value: Sequence[Any], batch: tuple[int, ...] | None = None) -> Array:
+        """Without a `batch`, the leading axes of the parts broadcast."""
         arrays = []
         for (name, part), given in zip(self.parts.items(), value, strict=True):
             array = given if hasattr(given, "astype") else np.asarray(given)
             is_right_type = np.can_cast(array.dtype, part.dtype, "same_kind")
-            if array.shape[-len(part.shape) :] != part.shape or not is_right_type:
+            shape = (array.shape[: -len(part.shape)] if batch is None else batch) + part.shape
+            if array.shape != shape or not is_right_type:
                 raise ValueError(
-                    f"the part {name!r} must be {np.dtype(part.dtype)} of shape {part.shape}, "
+                    f"the part {name!r} must be {np.dtype(part.dtype)} of shape {shape}, "
                     f"not {array.dtype} of shape {array.shape}"
                 )
             arrays.append(array.astype(part.dtype))

@@ -29,6 +29,13 @@ def size_argument(owner: str, name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
+def frozen(array: Array) -> Array:
+    """A copy that cannot be written, and so needs sending to a GPU only once."""
+    array = np.array(array)
+    array.flags.writeable = False
+    return array
+
+
 def as_drift(result: Any, p: Array) -> Drift:
     """What a user's function returned: a `Drift`, a pair (q, p), or q alone if p is unchanged."""
     return Drift(*result) if isinstance(result, tuple) else Drift(result, p)

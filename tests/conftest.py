@@ -46,12 +46,17 @@ def command(monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def emulated_kernels(tmp_path_factory):
+    return tmp_path_factory.mktemp("cuda")
+
+
 @pytest.fixture
-def emulated_gpu(monkeypatch, tmp_path_factory):
+def emulated_gpu(monkeypatch, emulated_kernels):
     """Makes `device="cuda"` build its kernels for the host."""
     if shutil.which("c++") is None:
         pytest.skip("needs a C++ compiler")
-    module = fake_cupy.build_module(tmp_path_factory.mktemp("cuda"))
+    module = fake_cupy.build_module(emulated_kernels)
     monkeypatch.setitem(sys.modules, "cupy", module)
     return module
 
@@ -73,6 +78,12 @@ def cuda(request):
     if request.param == "emulated":
         request.getfixturevalue("emulated_gpu")
     return "cuda"
+
+
+@pytest.fixture
+def cp(cuda):
+    """CuPy, or its stand-in."""
+    return importlib.import_module("cupy")
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,22 +14,37 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from manifolds.tracing import Array
 
+_SEQUENCES = (list, tuple)
+# The card's copies of NumPy arrays that cannot change, by the identity of the original.
+_constants: dict[int, Array] = {}
+
 
 def _cupy() -> Any:
-    return importlib.import_module("cupy")
+    return sys.modules.get("cupy") or importlib.import_module("cupy")
 
 
 def is_on_gpu(value: Any) -> bool:
-    return isinstance(value, OnGpu) or hasattr(value, "__cuda_array_interface__")
+    # A PyTorch tensor that records gradients raises an error when asked for its interface.
+    return (
+        isinstance(value, OnGpu)
+        or getattr(value, "is_cuda", False) is True
+        or hasattr(value, "__cuda_array_interface__")
+    )
 
 
 def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: map_arrays(function, x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         parts = [map_arrays(function, x) for x in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, dict):
+        return {key: map_arrays(function, x) for key, x in value.items()}
     return function(value)
+
+
+def any_on_gpu(value: Any) -> bool:
+    places: list[bool] = []
+    map_arrays(lambda x: places.append(is_on_gpu(x)), value)
+    return any(places)
 
 
 def bare(value: Any) -> Any:
@@ -36,64 +53,95 @@ def bare(value: Any) -> Any:
 
 
 def on_host(value: Any) -> Any:
-    return map_arrays(lambda x: _cupy().asarray(x).get() if is_on_gpu(x) else x, bare(value))
+    return map_arrays(lambda x: _cupy().asarray(bare(x)).get() if is_on_gpu(x) else x, value)
 
 
 def on_gpu(value: Any) -> Any:
     """Arrays of NumPy, CuPy, or anything else that lives on the card, as `OnGpu` ones."""
 
     def wrapped(x: Any) -> Any:
-        return OnGpu(_cupy().asarray(x)) if isinstance(x, np.ndarray) or is_on_gpu(x) else x
+        is_array = isinstance(x, np.ndarray) or is_on_gpu(x)
+        return OnGpu(_cupy().asarray(bare(x))) if is_array else x
 
-    return map_arrays(wrapped, bare(value))
+    return map_arrays(wrapped, value)
+
+
+def adopted(value: Any, uses_gpu: bool) -> Any:
+    """With the arrays of any library as `OnGpu` ones, or else as NumPy's."""
+
+    def adopt(x: Any) -> Any:
+        if isinstance(x, np.ndarray) and not uses_gpu:
+            return x
+        if hasattr(x, "resolve_conj"):
+            x = x.detach().resolve_conj()  # PyTorch exports only a plain tensor
+        if hasattr(x, "shape") and not is_on_gpu(x):
+            x = np.asarray(x)
+        return on_gpu(x) if uses_gpu else on_host(x)
+
+    return map_arrays(adopt, value)
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, OnGpu):
+        return value.array
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.flags.writeable or not value.flags.owndata:
+        return _cupy().asarray(value)
+    if id(value) not in _constants:
+        _constants[id(value)] = _cupy().asarray(value)
+        weakref.finalize(value, _constants.pop, id(value))
+    return _constants[id(value)]
+
+
+def _result(value: Any) -> Any:
+    return OnGpu(value) if isinstance(value, _cupy().ndarray) else value
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = bare(on_gpu((args, kwargs)))
-    return on_gpu(function(*args, **kwargs))
+    """NumPy hands its functions of CuPy's arrays over to CuPy."""
+    result = function(*map_arrays(_operand, args), **map_arrays(_operand, kwargs))
+    return map_arrays(_result, result)
 
 
 class OnGpu(NDArrayOperatorsMixin):
-    """A CuPy array. Any NumPy array that it meets is sent to the card, and nothing comes back."""
+    """A CuPy array. Any NumPy array that it meets is sent to the card, and nothing comes back.
+
+    One that is read-only and owns its memory is sent only once.
+    """
 
     __slots__ = ("array",)
 
     def __init__(self, array: Array) -> None:
         self.array = array
 
+    shape = property(lambda self: self.array.shape)
+    ndim = property(lambda self: self.array.ndim)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
-            (kwargs["out"],) = kwargs["out"]
-        function = getattr(_cupy(), ufunc.__name__)
-        return _call(
-            function if method == "__call__" else getattr(function, method), *args, **kwargs
-        )
+        numbers = (x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in args)
+        return _call(getattr(ufunc, method), *numbers, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        path = (*function.__module__.split(".")[1:], function.__name__)
-        return _call(functools.reduce(getattr, path, _cupy()), *args, **kwargs)
+        return _call(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         member = getattr(self.array, name)
-        return functools.partial(_call, member) if callable(member) else on_gpu(member)
-
-    @property
-    def mT(self) -> OnGpu:
-        return OnGpu(self.array.swapaxes(-1, -2))
+        return functools.partial(_call, member) if callable(member) else _result(member)
 
     def __getitem__(self, key: Any) -> Any:
-        return _call(self.array.__getitem__, key)
+        return OnGpu(self.array[map_arrays(_operand, key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _call(self.array.__setitem__, key, value)
+        self.array[map_arrays(_operand, key)] = _operand(value)
 
     def __len__(self) -> int:
-        return int(self.array.shape[0])
+        return len(self.array)
 
     def __iter__(self) -> Iterator[OnGpu]:
-        return (self[i] for i in range(len(self)))
+        return map(OnGpu, self.array)
 
     def __bool__(self) -> bool:
         return bool(self.array)

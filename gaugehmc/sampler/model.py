@@ -10,7 +10,7 @@ import numpy as np
 
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device
-from gaugehmc.jit.gpu_arrays import is_on_gpu, on_gpu
+from gaugehmc.jit.gpu_arrays import adopted, any_on_gpu, is_on_gpu
 from gaugehmc.sampler.hmc import Moves, Outcome, Proposal, Setting
 from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.randomness import MAX_SEED, Purpose, Stream
@@ -28,6 +28,8 @@ class Compiled:
         raise NotImplementedError
 
 
+MAX_TRACED_SIZE = 2048
+"""Real numbers in the largest point that is traced. Compile time grows faster than this number."""
 MAX_START_DISTANCE = 1e-4
 """A start this near the manifold, such as one stored in 32 bits, is put on it."""
 _ROUNDING_DISTANCE = 1e-13
@@ -257,26 +259,29 @@ def is_finite(manifold: Manifold, q: Array) -> Array:
     return np.all(np.isfinite(q), axis=tuple(range(-len(manifold.shape), 0)))
 
 
-def as_numbers(init: Any, manifold: Manifold) -> Any:
+def as_numbers(init: Any, manifold: Manifold, name: str = "init") -> Any:
     """A user's start in the manifold's own coordinates. A product's may be given in parts."""
     if init is None or isinstance(init, str):
         return init
-    is_plain = is_on_gpu(init) or (isinstance(init, np.ndarray) and init.dtype.names is None)
-    init = on_gpu(init) if is_on_gpu(init) else init
     try:
+        init = adopted(init, any_on_gpu(init))
+        is_plain = hasattr(init, "dtype") and init.dtype.names is None
         values = init if is_plain and not manifold.has_chart else manifold.from_user(init)
         return values if is_on_gpu(values) else np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"init: {error}") from None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name}: {error}") from None
 
 
-def start_array(values: Array, manifold: Manifold, shape: tuple[int, ...], chains: int) -> Array:
+def start_array(
+    values: Array, manifold: Manifold, shape: tuple[int, ...], chains: int, name: str = "init"
+) -> Array:
     """One state or one for each chain, with a leading axis of chains."""
     if not np.can_cast(values.dtype, manifold.dtype, "same_kind"):
-        raise InputError(f"init must hold {np.dtype(manifold.dtype)} numbers, not {values.dtype}")
-    if values.shape not in (shape, (chains, *shape)):
-        raise InputError(f"init must have shape {shape} or {(chains, *shape)}, not {values.shape}")
-    return np.broadcast_to(values.astype(manifold.dtype, copy=False), (chains, *shape))
+        raise InputError(f"{name} must hold {np.dtype(manifold.dtype)} numbers, not {values.dtype}")
+    every = (chains, *shape)
+    if values.shape not in (shape, every):
+        raise InputError(f"{name} must have shape {shape} or {every}, not {values.shape}")
+    return np.broadcast_to(values.astype(manifold.dtype, copy=False), every)
 
 
 def off_manifold_error(manifold: Manifold, name: str = "init") -> InputError:

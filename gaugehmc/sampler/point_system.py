@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +25,11 @@ class Term(NamedTuple):
     value_and_gradient: Callable[[Array], tuple[Array, Array]]
 
 
+def total(terms: Iterable[Array]) -> Array:
+    """Unlike `sum`, it spends no pass over a large array on adding it to zero."""
+    return functools.reduce(operator.add, terms)
+
+
 @dataclass(frozen=True)
 class PointSystem(System):
     """On arrays of points, or on one traced point."""
@@ -40,7 +47,7 @@ class PointSystem(System):
         )
 
     def force(self, q: Array, terms: Sequence[int]) -> Array:
-        return self.manifold.force(q, sum(self.terms[i].gradient(q) for i in terms))
+        return self.manifold.force(q, total(self.terms[i].gradient(q) for i in terms))
 
     def kick(self, q: Array, p: Array, terms: Sequence[int], dt: Array) -> Array:
         return p + dt * self.force(q, terms)
@@ -68,11 +75,11 @@ class PointSystem(System):
         return np.where(is_finite(self.manifold, q), value, np.nan)
 
     def potential(self, q: Array) -> Array:
-        return self.unless_infinite(q, sum(term.value(q) for term in self.terms))
+        return self.unless_infinite(q, total(term.value(q) for term in self.terms))
 
     def potential_and_force(self, q: Array) -> tuple[Array, Array]:
         values, gradients = zip(*(term.value_and_gradient(q) for term in self.terms), strict=True)
-        return self.unless_infinite(q, sum(values)), self.manifold.force(q, sum(gradients))
+        return self.unless_infinite(q, total(values)), self.manifold.force(q, total(gradients))
 
     def energy_change(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> Array:
         return (after[0] - before[0]) + (after[1] - before[1])

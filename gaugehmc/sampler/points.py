@@ -12,6 +12,7 @@ from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, Sweep, plain_codec
 from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import hmc, model, nuts
+from gaugehmc.sampler.array_streams import ArrayStreams
 from gaugehmc.sampler.given_gradient import Given
 from gaugehmc.sampler.hmc import Outcome, Setting, State, draw_luck
 from gaugehmc.sampler.masses import Masses
@@ -45,8 +46,10 @@ class PointChains(ABC):
     batch_size = 1
 
     def __init__(self, system: PointSystem, request: Request) -> None:
-        self._system, self._request, self._manifold = system, request, system.manifold
+        self.system, self._request, self._manifold = system, request, system.manifold
         self._stats = _NUTS_STATS if isinstance(request.method, NUTS) else _HMC_STATS
+        given = (term.value_and_gradient for term in system.terms)
+        self._given = [function for function in given if isinstance(function, Given)]
         self._observables = {
             name: _batched(name, f, system.manifold) for name, f in request.observables.items()
         }
@@ -111,17 +114,20 @@ class PointChains(ABC):
         return on_host(np.isfinite(potential) & model.is_finite(self._manifold, force))
 
     @np.errstate(all="ignore")
-    def load(self, init: Any) -> None:
+    def load(self, init: Any, name: str = "init") -> None:
+        """Nothing that was worked out for earlier points is kept."""
         manifold, request = self._manifold, self._request
+        for function in self._given:
+            function.forget()
         if isinstance(init, str):
-            raise InputError(f"init must be an array for a Target, not {init!r}")
+            raise InputError(f"{name} must be an array for a Target, not {init!r}")
         if init is not None:
-            given = model.start_array(init, manifold, manifold.shape, request.chains)
+            given = model.start_array(init, manifold, manifold.shape, request.chains, name)
             q, is_near = model.settle(manifold, given)
             if not np.all(is_near):
-                raise model.off_manifold_error(manifold)
+                raise model.off_manifold_error(manifold, name)
             if not self._is_usable(q).all():
-                raise InputError("the potential or its gradient is not finite at init")
+                raise InputError(f"the potential or its gradient is not finite at {name}")
             return
         q, found = 0.0, np.zeros(request.chains, bool)
         for attempt in range(_START_ATTEMPTS):
@@ -150,13 +156,14 @@ class PointChains(ABC):
         """Move each chain to the point of the one with that number."""
         self._is_usable(self.present()[chains])
 
-    def first_potential(self) -> Array:
-        return on_host(self._evaluate()[0][:1])
+    def potential(self) -> Array:
+        return on_host(self._evaluate()[0])
 
     def check_precision(self) -> None:
-        for term in self._system.terms:
-            if isinstance(given := term.value_and_gradient, Given):
-                given.check_precision(on_host(self._evaluate()[0]))
+        for function in self._given:
+            if function.is_coarse:
+                self._evaluate()
+                function.check_precision()
 
     def meters(self) -> list[model.Meter]:
         return []
@@ -201,7 +208,7 @@ class CompiledChains(PointChains):
                 Mass(*(_operator(next(operators), rank) for _ in Mass._fields)) for rank in ranks
             ]
             state, record = self._transition(
-                self._system.with_masses(own),
+                self.system.with_masses(own),
                 Setting(*numbers),
                 State(*args[:members]),
                 Stream(seed, position[..., 0], first + row),
@@ -269,7 +276,7 @@ class ArrayChains(PointChains):
         grid.field(plain_codec(model.point_spec(system.manifold)), _WORKING_COPIES)
         grid.check_memory()
         self._moved: Callable[[Any], Any] = on_gpu if uses_gpu else on_host
-        self._chain_numbers = self._moved(np.arange(request.chains))
+        self._streams = ArrayStreams(request.device, request.chains, request.seed, self._moved)
         self._state = State(None, None)
         self._weighted: tuple[Masses | None, PointSystem] = (None, system)
 
@@ -280,7 +287,7 @@ class ArrayChains(PointChains):
         )
 
     def _evaluate(self) -> tuple[Array, Array]:
-        potential, force = self._system.potential_and_force(self._state.q)
+        potential, force = self.system.potential_and_force(self._state.q)
         self._state = self._state._replace(potential=potential)
         return potential, force
 
@@ -290,9 +297,9 @@ class ArrayChains(PointChains):
     @np.errstate(all="ignore")
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         if setting.masses is not self._weighted[0]:
-            operators = self._moved(setting.masses.operators) if setting.masses else ()
-            self._weighted = (setting.masses, self._system.with_masses(operators))
-        stream = Stream(self._request.seed, self._chain_numbers, first)
+            operators = setting.masses.operators if setting.masses else ()
+            self._weighted = (setting.masses, self.system.with_masses(operators))
+        stream = self._streams.at(first)
         self._state, record = self._transition(self._weighted[1], setting, self._state, stream)
         zeros = np.zeros_like(self._state.potential)
         records = on_host(np.stack([zeros + member for member in record]))
@@ -310,8 +317,14 @@ def _batched(
     name: str, function: Callable[[Any], Any], manifold: Manifold
 ) -> Callable[[Array], Array]:
     """An observable of many points: all at once if it can be traced, and else one by one."""
+
+    def one_by_one(points: Array) -> Array:
+        return model.observe(name, function, manifold, on_host(points).copy())
+
+    if model.point_spec(manifold).size > model.MAX_TRACED_SIZE:
+        return one_by_one
     try:
         traced = faithful(lambda q: function(manifold.to_user(q)), model.example_point(manifold))
     except Exception:
-        return lambda points: model.observe(name, function, manifold, on_host(points).copy())
+        return one_by_one
     return lambda points: model.as_observable(name, np.asarray(traced(on_host(points))))

@@ -16,9 +16,11 @@ from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import traced_drift
 from gaugehmc.sampler.given_gradient import ValueAndGrad, given_term
+from gaugehmc.sampler.listing import listing
 from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.model import (
+    MAX_TRACED_SIZE,
     Bench,
     Profile,
     Request,
@@ -35,8 +37,6 @@ from manifolds.mass import leaves, with_masses
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Function
 
-MAX_TRACED_SIZE = 2048
-"""Real numbers in the largest point that is traced. Compile time grows faster than this number."""
 MANY_CHAINS = 32
 """From here on the default is HMC, whose chains stay in step and which has draws enough to tune."""
 _MANY_DIMENSIONS = 200
@@ -85,6 +85,8 @@ class Target:
         self.manifold, self.state_shape = manifold, manifold.shape
         self.degrees_of_freedom = manifold.dimension
         self.term_count = len(self._functions)
+        spaces = (leaf.space for leaf in leaves(manifold))
+        self._traced_spaces: list[Any] = [x for x in spaces if hasattr(type(x), "is_stale")]
 
     def __repr__(self) -> str:
         return f"Target({self.manifold})"
@@ -129,13 +131,26 @@ class Target:
         )
         return method.with_integrator("omf4" if is_large else "leapfrog")
 
-    def system(self) -> PointSystem:
-        """The potential as it is now: it is traced anew, with any arrays that it has captured."""
-        if any(getattr(x.space, "is_stale", False) for x in leaves(self.manifold)):
+    def _require_fresh_space(self) -> None:
+        if any(space.is_stale for space in self._traced_spaces):
             raise InputError(
                 "the constraint has changed since Implicit traced it, perhaps through an array "
                 "that it uses: make the space again"
             )
+
+    def has_changed_since(self, system: PointSystem) -> bool:
+        """Whether a new trace differs at all. Values at a few points could miss a change."""
+        self._require_fresh_space()
+        if not self.is_traced:
+            return False
+        spec = point_spec(self.manifold)
+        old: list[Any] = [term.value for term in system.terms]
+        new = (Function(self._whole(f, not i), spec) for i, f in enumerate(self._functions))
+        return list(map(listing, new)) != list(map(listing, old))
+
+    def system(self) -> PointSystem:
+        """The potential as it is now: it is traced anew, with any arrays that it has captured."""
+        self._require_fresh_space()
         if not self.is_traced:
             terms = [given_term(f, self.manifold, not i) for i, f in enumerate(self._functions)]
             return PointSystem(self.manifold, terms)
@@ -143,14 +158,18 @@ class Target:
         drift = traced_drift.trace_drift(self.manifold)
         return PointSystem(self.manifold, terms, drift)
 
-    def _traced_term(self, potential: Potential, has_measure: bool) -> Term:
-        manifold, spec = self.manifold, point_spec(self.manifold)
+    def _whole(self, potential: Potential, has_measure: bool) -> Potential:
+        manifold = self.manifold
 
         def whole(q: Array) -> Array:
             own = tracing.real_number(potential(manifold.to_user(q)))
             return own - manifold.log_measure(q) if has_measure else own
 
-        value = tracing.faithful(whole, example_point(manifold)).inlined()
+        return whole
+
+    def _traced_term(self, potential: Potential, has_measure: bool) -> Term:
+        whole, spec = self._whole(potential, has_measure), point_spec(self.manifold)
+        value = tracing.faithful(whole, example_point(self.manifold)).inlined()
         if value.subroutine.size > _SLOW_TO_COMPILE:
             warnings.warn(
                 f"the potential unrolls to {value.subroutine.size} operations, and will be slow to "
@@ -172,7 +191,7 @@ class Target:
             traced_drift.python_device(request.device)
         return False, is_gpu
 
-    def start(self, request: Request, init: Any) -> PointChains:
+    def start(self, request: Request, init: Any, name: str = "init") -> PointChains:
         system = self.system()
         is_compiled, uses_gpu = self._way(system, request)
         chains = (
@@ -180,7 +199,7 @@ class Target:
             if is_compiled
             else ArrayChains(system, request, uses_gpu)
         )
-        chains.load(init)
+        chains.load(init, name)
         return chains
 
     def bench(self, request: Request) -> Bench:

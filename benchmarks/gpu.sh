@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# All that needs a card: the gpu tests, then the timings. Run it where CuPy is installed.
+# All that needs a card: the gpu tests, the timings and an example. It needs CuPy.
 set -u
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+# JAX shares the card with CuPy in some tests.
+export XLA_PYTHON_CLIENT_PREALLOCATE=false
 status=0
 
 nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader || exit
@@ -16,4 +18,9 @@ for options in "--shape 32x32x32x32 --floors" "--shape 16x16x16x16" "--shape 8x8
     # shellcheck disable=SC2086
     "$python" benchmarks/trajectory.py --device cuda --seconds 2 $options || status=1
 done
+for method in hmc nuts; do
+    "$python" benchmarks/samplers.py --device cuda --method $method --chains 1024 16384 || status=1
+done
+"$python" benchmarks/overheads.py --device cuda || status=1
+"$python" examples/cupy_workflow.py || status=1
 exit $status

@@ -252,9 +252,11 @@ def test_verify_passes_a_given_gradient_and_fails_a_wrong_one(cp):
 @pytest.mark.parametrize("library", ["jax", "torch"])
 def test_jax_and_torch_are_handed_the_arrays_of_the_card(library, cp):
     module = pytest.importorskip(library)
-    if library == "torch" and cp.ndarray is not fake_cupy.DeviceArray:
-        if not module.cuda.is_available():
-            pytest.skip("needs PyTorch built for CUDA")
+    is_card = cp.ndarray is not fake_cupy.DeviceArray
+    if is_card and not (
+        module.cuda.is_available() if library == "torch" else module.default_backend() == "gpu"
+    ):
+        pytest.skip(f"needs {library} built for CUDA")
     derived = getattr(gh, f"from_{library}")(lambda q: sum(((x - 1) ** 2).sum() for x in q))
     space = Product(Real(2), Sphere(3))
     options = {"draws": 3, "warmup": 0, "chains": 2, "seed": 1, "method": FIXED["hmc"]}

@@ -58,6 +58,8 @@ def emulated_gpu(monkeypatch, emulated_kernels):
         pytest.skip("needs a C++ compiler")
     module = fake_cupy.build_module(emulated_kernels)
     monkeypatch.setitem(sys.modules, "cupy", module)
+    # Its arrays must not reach a later test on a real card.
+    monkeypatch.setattr("gaugehmc.jit.gpu_arrays._constants", {})
     return module
 
 

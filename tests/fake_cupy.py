@@ -279,6 +279,7 @@ def build_module(directory):
         setattr(module.linalg if inner else module, name, member)
     module.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)
     runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, memGetInfo=lambda: (10**9, 10**9))
+    runtime.getDevice = lambda: 0
     runtime.deviceSynchronize = lambda: None
     module.cuda = types.SimpleNamespace(
         runtime=runtime, nvrtc=types.SimpleNamespace(getVersion=lambda: (12, 9))

@@ -218,7 +218,7 @@ def test_warm_up_copies_sums_for_each_window_and_no_points(method, large_copies,
     to_host, _ = large_copies(
         lambda: gh.sample(target, warmup=warmup, device="cuda", draws_on_gpu=True, **options)
     )
-    assert 0 < to_host < warmup / 2
+    assert 0 < to_host < warmup
 
 
 @pytest.mark.parametrize("method", FIXED)

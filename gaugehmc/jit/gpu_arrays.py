@@ -15,8 +15,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from manifolds.tracing import Array
 
 _SEQUENCES = (list, tuple)
-# The card's copies of NumPy arrays that cannot change, by the identity of the original.
-_constants: dict[int, Array] = {}
+# Copies of NumPy arrays that cannot change, by the identity of the original and the card's number.
+_constants: dict[tuple[int, int], Array] = {}
 
 
 def _cupy() -> Any:
@@ -88,10 +88,11 @@ def _operand(value: Any) -> Any:
         return value
     if value.flags.writeable or not value.flags.owndata:
         return _cupy().asarray(value)
-    if id(value) not in _constants:
-        _constants[id(value)] = _cupy().asarray(value)
-        weakref.finalize(value, _constants.pop, id(value))
-    return _constants[id(value)]
+    key = (id(value), _cupy().cuda.runtime.getDevice())
+    if key not in _constants:
+        _constants[key] = _cupy().asarray(value)
+        weakref.finalize(value, _constants.pop, key)
+    return _constants[key]
 
 
 def _result(value: Any) -> Any:

@@ -66,6 +66,7 @@ LINALG = {
     **dict.fromkeys(["cholesky", "det", "eigh", "eigvalsh", "inv", "slogdet", "solve"], ""),
     "norm": "ord axis keepdims",
 }
+FFT = dict.fromkeys(["irfftn", "rfftn"], "s axes norm")
 CREATORS = dict.fromkeys(["arange", "empty", "eye", "full", "linspace", "ones", "zeros"], "dtype")
 UFUNCS = """
     abs absolute add arccos arcsin arctan arctan2 bitwise_and bitwise_or bitwise_xor ceil conjugate
@@ -222,6 +223,7 @@ NAMESPACE = {
         for name, keywords in FUNCTIONS.items()
     },
     **{f"linalg.{name}": imitated(getattr(np.linalg, name), x) for name, x in LINALG.items()},
+    **{f"fft.{name}": imitated(getattr(np.fft, name), x) for name, x in FFT.items()},
     **{name: imitated(getattr(np, name), x, as_option) for name, x in CREATORS.items()},
     **{
         name: imitated(getattr(np, name), "out dtype", as_operand, as_operand)
@@ -273,10 +275,10 @@ def build_module(directory):
 
     module = types.ModuleType("cupy")
     module.RawKernel = RawKernel
-    module.linalg = types.SimpleNamespace()
+    module.linalg, module.fft = types.SimpleNamespace(), types.SimpleNamespace()
     for path, member in NAMESPACE.items():
         inner, _, name = path.rpartition(".")
-        setattr(module.linalg if inner else module, name, member)
+        setattr(getattr(module, inner) if inner else module, name, member)
     module.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)
     runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, memGetInfo=lambda: (10**9, 10**9))
     runtime.getDevice = lambda: 0

@@ -16,7 +16,7 @@ import numpy as np
 from gaugehmc.sampler.hmc import DIVERGENCE, Outcome, State
 from gaugehmc.sampler.integrator import integrate
 from gaugehmc.sampler.model import point_spec
-from gaugehmc.sampler.point_system import PointSystem
+from gaugehmc.sampler.point_system import PointSystem, total
 from gaugehmc.sampler.randomness import Purpose, Stream
 from gaugehmc.sampler.schemes import Schedule
 from manifolds.protocol import Drift
@@ -88,7 +88,7 @@ class _Remembering:
         return self._known[term][1:]
 
     def kick(self, q: Array, p: Array, terms: Sequence[int], dt: Array) -> Array:
-        return p + dt * self._system.manifold.force(q, sum(self._at(q, i)[1] for i in terms))
+        return p + dt * self._system.manifold.force(q, total(self._at(q, i)[1] for i in terms))
 
     def potential_and_gradients(self, q: Array) -> tuple[Array, tuple[Array, ...]]:
         values, gradients = zip(
@@ -119,7 +119,7 @@ class _Trajectory:
     def _end(self, edge: _Edge, sign: int = 1) -> Array:
         manifold, q, reach = self._system.manifold, edge.q, _REACH * self._dt
         position = q + (sign * reach) * manifold.velocity(q, edge.p)
-        p = sign * edge.p + reach * manifold.force(q, sum(edge.gradients))
+        p = sign * edge.p + reach * manifold.force(q, total(edge.gradients))
         heading = manifold.heading(position, manifold.tangent(position, p))
         return np.stack([self._spec.to_reals(position), self._spec.to_reals(heading)], axis=-2)
 
@@ -133,8 +133,8 @@ class _Trajectory:
         is_finite = np.isfinite(surprise)
         is_sound = is_finite & (surprise < DIVERGENCE) & is_solved
         weight = np.where(is_sound, np.exp(np.minimum(-surprise, _LARGEST_LOG_WEIGHT)), 0.0)
-        total = half.weight + weight
-        is_chosen = self._stream.uniform(Purpose.STATE, size + n) * total < weight
+        whole = half.weight + weight
+        is_chosen = self._stream.uniform(Purpose.STATE, size + n) * whole < weight
         choice = choose(
             is_chosen, _Choice(moved.q, potential, delta_h, edge.log_jacobian), half.choice
         )
@@ -153,7 +153,7 @@ class _Trajectory:
             is_sound & half.is_sound,
         )
         return _Half(
-            is_sound, edge, choice, total, choose(half.is_sound, tally, half.tally), first_ends
+            is_sound, edge, choice, whole, choose(half.is_sound, tally, half.tally), first_ends
         )
 
     def _double(self, depth: Array, tree: _Tree, energy: Array) -> _Tree:

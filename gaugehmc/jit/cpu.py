@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.jit import elementary, native
+from gaugehmc.jit import native
 from gaugehmc.jit.device import Launch, Program
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.kernel import Kernel, trace_kernel
 from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
-from gaugehmc.jit.lowering import Lowering
 from gaugehmc.jit.stencil import Stencil
 from gaugehmc.jit.threads import HEADER_WORDS, Team
+from gaugehmc.jit.vector_lowering import VectorLowering
 from manifolds.tracing.graph import Kind
 
 # Work is counted in vector operations, of which a core does a few in a nanosecond.
@@ -36,18 +36,18 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def lower(kernel: Kernel) -> Kernel:
-    return dataclasses.replace(kernel, body=Lowering(elementary.FUNCTIONS).subroutine(kernel.body))
-
-
 @functools.lru_cache(maxsize=128)
 def _load(ir: str) -> native.NativeFunction:
     return native.NativeFunction(ir, ENTRY_POINT)
 
 
 class Cpu(HostMemory):
-    def __init__(self, threads: int | None = None, lanes: int | None = None) -> None:
-        self.lanes = lanes or native.host().lanes
+    """A vector has room for `copies` times the `lanes` that points take."""
+
+    def __init__(
+        self, threads: int | None = None, lanes: int | None = None, copies: int = 1
+    ) -> None:
+        self.lanes, self.copies = lanes or native.host().lanes, copies
         self._team = Team(threads or usable_cores())
         self._queue: list[bytes] = []
         self._owners: list[Any] = []
@@ -66,21 +66,28 @@ class Cpu(HostMemory):
 
     def for_chains(self, chains: int) -> Cpu:
         """With lanes no wider than it takes to give each thread a block of single points."""
-        wanted = 1 << max(-(-chains // self._team.size) - 1, 1).bit_length()
-        return self if wanted >= self.lanes else Cpu(self._team.size, wanted)
+        wanted = 1 << max(-(-chains // self._team.size) - 1, 0).bit_length()
+        if wanted >= self.lanes:
+            return self
+        return Cpu(self._team.size, wanted, self.copies * self.lanes // wanted)
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
     ) -> Program:
-        kernel = lower(trace_kernel(stencil, fields, parameters))
+        traced = trace_kernel(stencil, fields, parameters)
+        body = VectorLowering(self.copies).subroutine(traced.body)
+        kernel = dataclasses.replace(traced, body=body)
+        # The one count misses the turns of loops, and the other what a function expands to.
+        block_work = max(body.size, traced.body.operations.total()) + len(body.inputs)
         footprint = sum(fields[name].array.nbytes for name in stencil.field_names)
         ir = kernel_ir(kernel, self.lanes, footprint > _CACHED_BYTES)
-        return functools.partial(self._bind, kernel, _load(ir))
+        return functools.partial(self._bind, kernel, _load(ir), block_work)
 
     def _bind(
         self,
         kernel: Kernel,
         function: native.NativeFunction,
+        block_work: int,
         stencil: Stencil,
         fields: Mapping[str, Field],
         neighbours: Neighbours,
@@ -97,7 +104,6 @@ class Cpu(HostMemory):
         geometry = (entries.ctypes.data, columns, irregular.ctypes.data)
         data_addresses = [array.ctypes.data for array in data]
         takes_arrays = Kind.DATA in kernel.parameters
-        block_work = kernel.body.size + len(kernel.body.inputs)
         piece = max(_WORK_PER_PIECE // (block_work * len(table)), 1)
         head = (function.address, blocks, len(words), piece, table.ctypes.data)
 

@@ -76,7 +76,7 @@ class Cuda:
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
     ) -> Program:
         kernel = trace_kernel(stencil, fields, parameters)
-        kernel = dataclasses.replace(kernel, body=Lowering({}).subroutine(kernel.body))
+        kernel = dataclasses.replace(kernel, body=Lowering().subroutine(kernel.body))
         function = self._cupy.RawKernel(
             kernel_source(kernel), kernel_name(kernel), COMPILER_OPTIONS
         )

@@ -79,8 +79,6 @@ def log(x: Array) -> Array:
 
 
 def log1p(x: Array) -> Array:
-    # Through its bits, x is rounded once and for all, and no product is fused into these sums.
-    x = x.view(np.int64).view(np.float64)
     whole = 1 + x
     lost = (x - (whole - 1)) / whole
     return log(whole) + np.where(np.isnan(lost), 0.0, lost)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gaugehmc.jit.spreading import Spread
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import LIBRARY_FUNCTIONS, Kind, Node, TraceError
 from manifolds.tracing.walker import Walker
@@ -28,6 +29,7 @@ _ON_INTEGERS = {"add": "add", "sub": "sub", "mul": "mul", "quotient": "sdiv"}
 _ON_INTEGERS |= {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 _ON_INTEGERS |= {"and": "and", "or": "or", "xor": "xor", "shl": "shl", "shr": "ashr"}
 _MAX_STACK_BYTES = 6 * 2**20  # of the 8 MiB that a thread usually has
+_WIDEST_VECTOR_BYTES = 64
 _INTRINSICS = ("fma", "sqrt", "fabs", "floor", "rint")
 
 
@@ -54,7 +56,7 @@ class Module:
     """The functions of one kernel, and the declarations that they need."""
 
     def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+        self.lanes = self.widest = lanes
         self.stack_bytes = 0
         self.definitions: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -76,7 +78,7 @@ class Module:
     def text(self) -> str:
         # Without this width, x86 splits 512-bit vectors in two. Tuning for a named processor adds
         # a scheduling pass that doubles the compile time of a large kernel, and gains nothing.
-        width = f'"min-legal-vector-width"="{64 * self.lanes}"'
+        width = f'"min-legal-vector-width"="{64 * self.widest}"'
         attributes = f'nounwind noinline {width} "tune-cpu"="generic"'
         return "\n".join(
             [*self.declarations, *self.definitions, f"attributes #0 = {{ {attributes} }}"]
@@ -89,12 +91,18 @@ class Emitter(Walker):
     def __init__(self, module: Module) -> None:
         self.module = module
         self.lanes = module.lanes
-        self.alignment = 8 * module.lanes
-        self.reals = self.type(Kind.REAL)
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
         self._numbers = itertools.count()
+
+    @property
+    def alignment(self) -> int:
+        return 8 * self.lanes
+
+    @property
+    def reals(self) -> str:
+        return self.type(Kind.REAL)
 
     def type(self, kind: Kind, varying: bool = True) -> str:
         is_vector = varying and kind <= Kind.REAL
@@ -126,9 +134,9 @@ class Emitter(Walker):
                 f"scratch memory is limited to {_MAX_STACK_BYTES // self.alignment} numbers in all"
             )
         pointer = f"%m{next(self._numbers)}"
-        self.allocations.append(
-            f"{pointer} = alloca [{vectors} x {self.reals}], align {self.alignment}"
-        )
+        # Aligned for the widest vector, since a `spread` may take it as such.
+        alignment = max(self.alignment, _WIDEST_VECTOR_BYTES)
+        self.allocations.append(f"{pointer} = alloca [{vectors} x {self.reals}], align {alignment}")
         return pointer
 
     def element(self, pointer: str, index: Any, of: str = "") -> str:
@@ -221,35 +229,65 @@ class Emitter(Walker):
     def on_scratch(self, node: Node) -> Value:
         return self.uniform(self.allocate(node.attr), node.kind)
 
-    def _lane_addresses(self, pointer: str, index: Any, offset: int, private: bool) -> list[str]:
-        """Where each lane finds its own entry, in data or in memory that is private to it."""
+    def _addresses(self, pointer: str, index: Any, offset: int, private: bool) -> list[str]:
+        """Where each lane finds its own entry, in data or in memory that is private to it.
+
+        Within a `spread`, the lanes of one copy find their private entries together.
+        """
+        together = self.module.lanes if private and self.lanes > self.module.lanes else 1
         addresses = []
-        for lane in range(self.lanes):
+        for lane in range(0, self.lanes, together):
             i = self.emit(f"extractelement {self.type(Kind.INT)} {self.use(index)}, i32 {lane}")
             start = self.element(pointer, i, "" if private else "double")
             step = offset * self.lanes + lane if private else offset
             addresses.append(self.element(start, step, "double"))
         return addresses
 
+    def _shuffle(self, kind: Kind, size: int, a: str, b: str, order: Iterable[int]) -> str:
+        """The entries in `order` of two vectors of this size, taken as one."""
+        given, picks = f"<{size} x {SCALAR_TYPES[kind]}>", [f"i32 {i}" for i in order]
+        mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+        return self.emit(f"shufflevector {given} {a}, {given} {b}, {mask}")
+
     def gather(self, addresses: Sequence[str]) -> str:
-        result = "poison"
-        for lane, address in enumerate(addresses):
-            value = self.emit(f"load double, ptr {address}")
-            result = self.emit(f"insertelement {self.reals} {result}, double {value}, i32 {lane}")
-        return result
+        """One vector from equal pieces."""
+        size = self.lanes // len(addresses)
+        if size == 1:
+            result = "poison"
+            for lane, address in enumerate(addresses):
+                number = f"double {self.emit(f'load double, ptr {address}')}"
+                result = self.emit(f"insertelement {self.reals} {result}, {number}, i32 {lane}")
+            return result
+        pieces = [self.emit(f"load <{size} x double>, ptr {x}, align 8") for x in addresses]
+        while len(pieces) > 1:
+            pairs = zip(pieces[::2], pieces[1::2], strict=True)
+            pieces = [self._shuffle(Kind.REAL, size, a, b, range(2 * size)) for a, b in pairs]
+            size *= 2
+        return pieces[0]
+
+    def _scatter(self, vector: str, addresses: Sequence[str]) -> None:
+        size = self.lanes // len(addresses)
+        for i, address in enumerate(addresses):
+            lanes = range(i * size, (i + 1) * size)
+            piece = self._shuffle(Kind.REAL, self.lanes, vector, "poison", lanes)
+            self.lines.append(f"store <{size} x double> {piece}, ptr {address}, align 8")
+
+    def _in_data(self, node: Node, data: Value, index: Value) -> str:
+        return self.element(self.element(data.scalar, index.scalar, "double"), node.attr, "double")
 
     def on_read(self, node: Node, memory: Value, index: Any) -> Value:
         private = node.args[0].kind is Kind.SCRATCH
         if node.args[1].varying:
-            return Value(
-                self.gather(self._lane_addresses(memory.scalar, index, node.attr, private))
-            )
+            return Value(self.gather(self._addresses(memory.scalar, index, node.attr, private)))
         if private:
             return Value(self.load(self.element(memory.scalar, index.scalar), node.attr, node.kind))
-        address = self.element(
-            self.element(memory.scalar, index.scalar, "double"), node.attr, "double"
-        )
-        return self.uniform(self.emit(f"load double, ptr {address}"), node.kind)
+        number = self.emit(f"load double, ptr {self._in_data(node, memory, index)}")
+        return self.uniform(number, node.kind)
+
+    def on_read_each(self, node: Node, data: Value, index: Value, copy: Value) -> Value:
+        copies, address = self.lanes // self.module.lanes, self._in_data(node, data, index)
+        numbers = self.emit(f"load <{copies} x double>, ptr {address}, align 8")
+        return Value(self._shuffle(Kind.REAL, copies, numbers, "poison", self._copy_of_each_lane()))
 
     def on_write(self, node: Node, memory: Value, index: Any, *values: Any) -> Value:
         if not node.args[1].varying:
@@ -257,11 +295,28 @@ class Emitter(Walker):
             self.store_all(start, values, [Kind.REAL] * len(values))
             return memory
         for offset, value in enumerate(values):
-            for lane, address in enumerate(
-                self._lane_addresses(memory.scalar, index, offset, True)
-            ):
-                number = self.emit(f"extractelement {self.reals} {self.use(value)}, i32 {lane}")
-                self.lines.append(f"store double {number}, ptr {address}")
+            self._scatter(self.use(value), self._addresses(memory.scalar, index, offset, True))
+        return memory
+
+    def _copy_of_each_lane(self) -> list[int]:
+        return [lane // self.module.lanes for lane in range(self.lanes)]
+
+    def on_spread(self, node: Node, memory: Value, *captured: Any) -> Value:
+        region: Spread = node.attr
+        narrow, vectors = self.lanes, list(map(self.use, captured))
+        self.lanes = self.module.widest = narrow * region.copies
+        copy = Value(f"<{', '.join(f'i64 {k}' for k in self._copy_of_each_lane())}>")
+        values = {region.copy: copy, region.memory: memory}
+        for outer, value, vector in zip(region.captured, captured, vectors, strict=True):
+            if outer.op == "constant":
+                values[outer] = value
+            elif outer.varying:
+                order = [*range(narrow)] * region.copies
+                values[outer] = Value(self._shuffle(outer.kind, narrow, vector, "poison", order))
+            else:
+                values[outer] = self.uniform(value.scalar, outer.kind)
+        self.walk([region.result], values)
+        self.lanes = narrow
         return memory
 
     def on_call(self, node: Node, *args: Any) -> list[Stored]:

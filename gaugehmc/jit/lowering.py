@@ -11,7 +11,6 @@ from manifolds.tracing import Array, Function, Spec, Tracer, graph, products, re
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node, constant
 from manifolds.tracing.special import COMPOSITES
-from manifolds.tracing.tracer import on_nodes
 from manifolds.tracing.walker import Rebuilder
 
 # Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
@@ -20,14 +19,14 @@ _MAX_ACCUMULATORS = 12
 # One turn of a sum is mostly a chain of dependent operations, too long for a processor to overlap
 # with the next by itself. The terms are still added in order.
 _ABREAST = 4
-_MIN_TURNS_ABREAST = 256
 
 
 class Lowering(Rebuilder):
-    """`expansions` gives formulas for the primitives that the device lacks."""
+    formulas: Mapping[str, Callable[..., Array]] = COMPOSITES
+    """For the primitives that the device lacks."""
+    min_turns_abreast = 256
 
-    def __init__(self, expansions: Mapping[str, Callable[[Array], Array]]) -> None:
-        self.expansions = expansions
+    def __init__(self) -> None:
         self.lowered: dict[Subroutine, Subroutine] = {}
         self.tables: dict[tuple[Node, ...], Node] = {}
 
@@ -40,46 +39,66 @@ class Lowering(Rebuilder):
         return self.lowered[original]
 
     def primitive(self, node: Node, *args: Node) -> Node:
-        if node.op in self.expansions:
-            return on_nodes(self.expansions[node.op], *args)
-        if node.op in COMPOSITES:
-            formula = _formula(node.op, len(args))
-            return self.walk(formula.outputs, dict(zip(formula.inputs, args, strict=True)))[0]
-        return super().primitive(node, *args)
+        if node.op not in self.formulas:
+            return super().primitive(node, *args)
+        # Traced apart and copied, so that it rounds alike whatever code is around it.
+        formula = _traced(self.formulas[node.op], len(args))
+        (result,) = self.walk(formula.outputs, dict(zip(formula.inputs, args, strict=True)))
+        return graph.node("copy", Kind.REAL, result)
+
+    def on_div(self, node: Node, a: Node, b: Node) -> Node:
+        """By a constant, a product. That rounds twice, which a whole quotient cannot afford."""
+        may_be_whole = node.attr == "exact" or a.op == "to_real"
+        if b.op != "constant" or may_be_whole or not 1e-300 < abs(b.attr) < 1e300:
+            return super().primitive(node, a, b)
+        return graph.node("mul", Kind.REAL, a, constant(1 / b.attr))
 
     def on_pick(self, node: Node, index: Node, *entries: Node) -> Node:
         return regions.read(self.tables.get(entries) or _in_memory(np.array(entries)), index)
 
     def on_sum(self, node: Node, count: Node, *captured: Node) -> Sequence[Node]:
-        """A total is carried in a register, or in scratch memory if it has bins."""
         region: regions.Sum = node.attr
+        return [
+            in_bin(total, term, constant(i))
+            for total, term in zip(self.totals(region, count, captured), region.terms, strict=True)
+            for i in range(term.bins)
+        ]
+
+    def totals(self, region: regions.Sum, count: Node, captured: Sequence[Node]) -> list[Node]:
+        """Of each term: in a register, or in scratch memory if it has bins."""
+        return self.added_in_order(region, count, captured, lambda turn: (turn, {}))
+
+    def added_in_order(
+        self,
+        region: regions.Sum,
+        count: Node,
+        captured: Sequence[Node],
+        row: Callable[[Node], tuple[Node, Mapping[Node, Node]]],
+    ) -> list[Node]:
+        """`row(turn)` gives the sum's index, and any nodes of its body that are known already."""
         outer, enclosing = dict(zip(region.captured, captured, strict=True)), self.tables
         wanted = dict.fromkeys(tuple(outer[x] for x in n.args[1:]) for n in region.lookups)
         self.tables = {entries: _in_memory(np.array(entries)) for entries in wanted}
 
         def turn(index: Node, totals: list[Node]) -> list[Node]:
-            return list(map(_added, totals, self.terms(region, captured, index)))
+            return list(map(added, totals, self.terms(region, captured, *row(index))))
 
         def several_turns(block: Node, totals: list[Node]) -> list[Node]:
             indices = [block * _ABREAST + (start + i) for i in range(_ABREAST)]
             index = regions.new_index()
-            for terms in _abreast(self.terms(region, captured, index), index, indices):
-                totals = list(map(_added, totals, terms))
+            for terms in _abreast(self.terms(region, captured, *row(index)), index, indices):
+                totals = list(map(added, totals, terms))
             return totals
 
         totals = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
-        if count.op == "constant" and count.attr >= _MIN_TURNS_ABREAST and region.is_straight:
+        if count.op == "constant" and count.attr >= self.min_turns_abreast and region.is_straight:
             blocks, start = divmod(count.attr, _ABREAST)
             totals = regions.loop(constant(start), totals, turn) if start else totals
             totals = regions.loop(constant(blocks), totals, several_turns)
-        else:
+        elif not graph.equals(count, 0):
             totals = regions.loop(count, totals, turn)
         self.tables = enclosing
-        return [
-            regions.read(total, constant(0), i) if term.bins > 1 else total
-            for total, term in zip(totals, region.terms, strict=True)
-            for i in range(term.bins)
-        ]
+        return totals
 
     def on_call(self, node: Node, *args: Node) -> Sequence[Node]:
         return self.subroutine(node.attr).call([arg for arg in args if arg.kind is not Kind.DATA])
@@ -97,8 +116,8 @@ class Lowering(Rebuilder):
 
 
 @functools.cache
-def _formula(op: str, arguments: int) -> Subroutine:
-    return Function(COMPOSITES[op], *[Spec()] * arguments).subroutine
+def _traced(formula: Callable[..., Array], arguments: int) -> Subroutine:
+    return Function(formula, *[Spec()] * arguments).subroutine
 
 
 def _abreast(
@@ -107,13 +126,19 @@ def _abreast(
     """The terms at several indices, with their operations side by side."""
     body, captured = regions.split([x for term in terms for x in term[:2]], [index])
     copies = [{**{node: node for node in captured}, index: i} for i in indices]
+    rebuilder = Rebuilder()
     for node in body[1:]:
         for values in copies:
-            Rebuilder().walk([node], values)
+            rebuilder.visit(node, values)
     return [[regions.Term(x[t.value], x[t.bin], t.bins) for t in terms] for x in copies]
 
 
-def _added(total: Node, term: regions.Term) -> Node:
+def in_bin(total: Node, term: regions.Term, number: Node) -> Node:
+    """One bin of a term's total."""
+    return total if term.bins == 1 else regions.read(total, number)
+
+
+def added(total: Node, term: regions.Term) -> Node:
     if term.bins == 1:
         return total + term.value
     return regions.write(total, term.bin, [regions.read(total, term.bin) + term.value])

@@ -134,7 +134,9 @@ def divide(a: Scalar, b: Scalar) -> Scalar:
 def floor_divide(a: Scalar, b: Scalar) -> Node:
     a, b = promote(as_real(a, "//"), as_real(b, "//"))
     if a.kind is Kind.REAL:
-        return real_function("floor", divide(a, b))
+        if a.op == b.op == "constant":
+            return real_function("floor", divide(a, b))
+        return real_function("floor", graph.node("div", Kind.REAL, a, b, attr="exact"))
     if b.op != "constant" or b.attr <= 0:
         raise TraceError("a traced integer can be divided only by a positive constant")
     truncated = apply("quotient", Kind.INT, a, b)

@@ -15,9 +15,12 @@ class Walker:
     def walk(self, outputs: Sequence[Node], values: dict[Node, Any]) -> list[Any]:
         """The values of `outputs`, given those of their variables."""
         for node in graph.schedule(outputs, values):
-            visit = getattr(self, "on_" + node.op, self.primitive)
-            values[node] = visit(node, *(values[arg] for arg in node.args))
+            self.visit(node, values)
         return [values[node] for node in outputs]
+
+    def visit(self, node: Node, values: dict[Node, Any]) -> None:
+        method = getattr(self, "on_" + node.op, self.primitive)
+        values[node] = method(node, *[values[arg] for arg in node.args])
 
     def primitive(self, node: Node, *args: Any) -> Any:
         raise NotImplementedError
@@ -37,9 +40,15 @@ class Walker:
 
         return self.loop(node, count, initial, body)
 
-    def terms(self, region: regions.Sum, captured: Sequence[Any], index: Any) -> list[regions.Term]:
-        """The terms of a sum at one index."""
-        known = dict(zip(region.captured, captured, strict=True))
+    def terms(
+        self,
+        region: regions.Sum,
+        captured: Sequence[Any],
+        index: Any,
+        given: Mapping[Node, Any] | None = None,
+    ) -> list[regions.Term]:
+        """The terms of a sum at one index. Some nodes of its body may be `given`."""
+        known = {**dict(zip(region.captured, captured, strict=True)), **(given or {})}
         values = iter(self.walk(region.outputs, {**known, region.index: index}))
         return [regions.Term(next(values), next(values), term.bins) for term in region.terms]
 

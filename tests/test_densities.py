@@ -6,6 +6,7 @@ from helpers import map_kernel
 from scipy import special
 
 import gaugehmc as gh
+from gaugehmc.jit.cpu import Cpu
 from manifolds import Euclidean
 from manifolds.tracing import (
     Function,
@@ -266,6 +267,27 @@ def test_value_and_gradient_on_arrays(name):
 @pytest.mark.parametrize("name", DENSITIES)
 def test_value_and_gradient_in_a_kernel(name):
     check(name, lambda f, points, size: map_kernel("cpu", f, points, size + 1))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "autoregressive_errors",
+        "crossed_effects",
+        "gaussian_process",
+        "negative_binomial",
+        "stochastic_volatility",
+        "varying_slopes",
+    ],
+)
+def test_value_and_gradient_have_the_same_bits_however_the_lanes_are_shared_out(name):
+    function, size = DENSITIES[name]
+    points = np.random.default_rng(3).normal(size=(3, size)) / 2
+    full, *spread = (
+        map_kernel(Cpu(1, lanes, copies), packed(function), points, size + 1)
+        for lanes, copies in [(8, 1), (4, 2), (2, 4), (1, 8), (1, 2)]
+    )
+    np.testing.assert_array_equal(spread, [full] * len(spread))
 
 
 @pytest.mark.parametrize("name", ["crossed_effects", "negative_binomial", "probit_regression"])

@@ -15,7 +15,8 @@ import gaugehmc as gh
 from gaugehmc.jit import At, Codec, Grid, Row, Stencil, cache, cpu, native, open_device, sums
 from gaugehmc.jit.cpu import Cpu
 from gaugehmc.jit.layout import Layout
-from manifolds import SU
+from manifolds import SU, Euclidean
+from manifolds.tracing import Scratch
 
 WIDTHS = [2, 4, 8]
 
@@ -31,6 +32,51 @@ def check_program(device, name, rng):
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_llvm_kernels_equal_numpy(name, lanes, rng):
     check_program(Cpu(lanes=lanes), name, rng)
+
+
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_kernels_of_one_lane_equal_numpy(name, rng):
+    check_program(Cpu(lanes=1, copies=8), name, rng)
+
+
+def many_functions(q):
+    """Calls that wait for each other, in groups that do not fill a vector, and a long sum."""
+    rates = np.exp(q[:11]) / 3
+    waves = np.sin(np.outer(rates, [0.3, 0.7])) * np.log1p(rates)[:, None]
+    rows = np.logaddexp(0, np.tile(programs.ROWS, (7, 1)) @ q[11:15])
+    return q @ q / 2 + np.sum(waves) + np.sum(np.tanh(q[15:])) + np.mean(rows)
+
+
+@pytest.mark.parametrize("method", [gh.HMC(steps=3), gh.NUTS()], ids=["hmc", "nuts"])
+def test_a_chain_has_the_same_bits_however_the_lanes_are_shared_out(method):
+    target = gh.Target(Euclidean(21), many_functions)
+    # The devices narrow to 1, 2 and 4 lanes, of 8, 4 and 4.
+    first, *others = (
+        gh.sample(target, draws=20, warmup=20, chains=3, seed=1, method=method, device=x).draws
+        for x in (Cpu(3, lanes=8), Cpu(2, lanes=4), Cpu(1, lanes=4))
+    )
+    assert len(np.unique(first[..., 0])) > 20
+    np.testing.assert_array_equal(others, [first] * len(others))
+
+
+def test_grouped_calls_leave_scratch_memory_in_its_order(rng):
+    def formula(x):
+        """The first read waits for the exponentials, and the write after it does not."""
+        memory = Scratch(2).set(0, x[0]).set(1, x[1])
+        old = memory[(np.sum(np.exp(x)) > 6).astype(int)]
+        return np.stack([old, memory.set(0, x[2]).set(1, x[3])[0]])
+
+    x = rng.normal(size=(9, 4))
+    expected = np.column_stack([np.where(np.exp(x).sum(axis=1) > 6, x[:, 1], x[:, 0]), x[:, 2]])
+    np.testing.assert_array_equal(map_kernel(Cpu(lanes=2, copies=2), formula, x, 2), expected)
+
+
+def test_whole_quotients_stay_whole():
+    def formula(x):
+        return np.stack([x[0] // 49, x[0].astype(int) / 49])
+
+    whole = np.arange(9.0)[:, None]
+    np.testing.assert_array_equal(map_kernel("cpu", formula, 49 * whole, 2), whole * [1, 1])
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)
@@ -199,6 +245,8 @@ def test_each_width_compiles_to_its_own_vector_instructions(
 ):
     assert processor.lanes == lanes
     short_run(device=Cpu(lanes=lanes))
+    target = gh.Target(Euclidean(21), many_functions)
+    gh.sample(target, draws=1, warmup=0, method=gh.HMC(steps=1), device=Cpu(lanes=lanes))
     for ir in kernels_emitted:
         assembly = processor.machine().emit_assembly(processor.parse(ir))
         if "llvm.fma.v" in ir:

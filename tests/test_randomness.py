@@ -3,6 +3,7 @@ import pytest
 import scipy.stats
 from helpers import map_kernel
 
+from gaugehmc.jit.cpu import Cpu
 from gaugehmc.sampler.randomness import Purpose, Stream, philox
 
 ONES = 0xFFFFFFFF
@@ -49,6 +50,6 @@ def test_kernels_draw_the_same_numbers_as_numpy(count):
         return Stream(seed, 2, 3, site[..., 0].astype(np.int64)).normals(Purpose.MOMENTUM, count)
 
     sites, seed = np.arange(50.0)[:, None], 2**63 - 1
-    np.testing.assert_allclose(
-        map_kernel("cpu", normals, sites, count, seed), normals(sites, seed), atol=1e-14
-    )
+    drawn = map_kernel("cpu", normals, sites, count, seed)
+    np.testing.assert_allclose(drawn, normals(sites, seed), atol=1e-14)
+    np.testing.assert_array_equal(map_kernel(Cpu(1, 1, 8), normals, sites, count, seed), drawn)

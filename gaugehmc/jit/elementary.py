@@ -21,6 +21,13 @@ _ROUNDER = 1.5 * 2.0**52
 _LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
 
+# (eʳ - 1 - r)/r² for |r| ≤ log(2)/2, through 10 Chebyshev points (mpmath.chebyfit).
+_EXP = (
+    0.5000000000000001, 0.16666666666666669, 0.04166666666662413, 0.008333333333330062,
+    0.0013888888917213717, 0.00019841269863053618, 2.4801521295954376e-05, 2.7557268459997064e-06,
+    2.7620088445409746e-07, 2.510038549551032e-08,
+)  # fmt: skip
+
 MAX_ANGLE = 2.0**48
 """Sine and cosine are NaN beyond this, where neighbouring doubles are 1/16 radian apart."""
 
@@ -29,33 +36,37 @@ def _bits(x: float) -> int:
     return int(np.float64(x).view(np.int64))
 
 
-def _reduce(x: Array, period: Sequence[float]) -> tuple[Array, Array]:
-    """k + _ROUNDER and x - k·period, for the nearest integer k."""
-    shifted = _ROUNDER + x * (1 / period[0])
+def _reduce(x: Array, period: Sequence[float], rounder: float = _ROUNDER) -> tuple[Array, Array]:
+    """k + rounder and x - k·period, for the nearest integer k."""
+    shifted = rounder + x * (1 / period[0])
     for part in period:
-        x = x - (shifted - _ROUNDER) * part
+        x = x - (shifted - rounder) * part
     return shifted, x
 
 
-def _power_of_two(shifted: Array) -> Array:
-    """2ᵏ from k + _ROUNDER."""
-    return ((shifted.view(np.int64) + 1023) << 52).view(np.float64)
+def _clipped(x: Array, low: float, high: float) -> Array:
+    """Each of these choices is one instruction, and keeps a NaN."""
+    x = np.where(x < low, low, x)
+    return np.where(x > high, high, x)
+
+
+def _power_of_two(biased: Array) -> Array:
+    """2ᵏ from an integer whose low bits are k + 1023."""
+    return (biased << 52).view(np.float64)
 
 
 def exp(x: Array) -> Array:
-    shifted, r = _reduce(np.clip(x, -746.0, 710.0), _LOG_2)
-    result = polynomial(r, [1 / math.factorial(k) for k in range(14)])
+    shifted, r = _reduce(_clipped(x, -746.0, 710.0), _LOG_2, _ROUNDER + 2 * 1023)
     # 2ᵏ in two halves, each of which is a normal number even where the result is not.
-    first_half = _ROUNDER + (shifted - _ROUNDER) / 2
-    for half in (first_half, shifted - first_half + _ROUNDER):
-        result = result * _power_of_two(half)
-    return result
+    both = shifted.view(np.int64)
+    first, second = both >> 1, both - (both >> 1)
+    return polynomial(r, [1.0, 1.0, *_EXP]) * _power_of_two(first) * _power_of_two(second)
 
 
 def expm1(x: Array) -> Array:
-    shifted, r = _reduce(np.clip(x, -40.0, 710.0), _LOG_2)
+    shifted, r = _reduce(_clipped(x, -40.0, 710.0), _LOG_2)
     near = r + r * r * polynomial(r, [1 / math.factorial(k) for k in range(2, 15)])
-    half = _power_of_two(shifted - 1)  # 2ᵏ itself may overflow
+    half = _power_of_two(shifted.view(np.int64) + 1022)  # 2ᵏ itself may overflow
     return np.where(shifted == _ROUNDER, near, 2 * (half - 0.5 + half * near))
 
 

@@ -16,8 +16,6 @@ from manifolds.tracing.walker import Rebuilder
 # Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
 # few enough for the 16 registers of AVX2.
 _MAX_ACCUMULATORS = 12
-# One turn of a sum is mostly a chain of dependent operations, too long for a processor to overlap
-# with the next by itself. The terms are still added in order.
 _ABREAST = 4
 
 
@@ -80,15 +78,19 @@ class Lowering(Rebuilder):
         wanted = dict.fromkeys(tuple(outer[x] for x in n.args[1:]) for n in region.lookups)
         self.tables = {entries: _in_memory(np.array(entries)) for entries in wanted}
 
+        def values_and_bins(turn: Node) -> list[Node]:
+            return [x for term in self.terms(region, captured, *row(turn)) for x in term[:2]]
+
+        def add(totals: list[Node], found: Sequence[Node]) -> list[Node]:
+            terms = map(regions.Term, found[::2], found[1::2], (t.bins for t in region.terms))
+            return list(map(added, totals, terms))
+
         def turn(index: Node, totals: list[Node]) -> list[Node]:
-            return list(map(added, totals, self.terms(region, captured, *row(index))))
+            return add(totals, values_and_bins(index))
 
         def several_turns(block: Node, totals: list[Node]) -> list[Node]:
-            indices = [block * _ABREAST + (start + i) for i in range(_ABREAST)]
-            index = regions.new_index()
-            for terms in _abreast(self.terms(region, captured, *row(index)), index, indices):
-                totals = list(map(added, totals, terms))
-            return totals
+            turns = [block * _ABREAST + (start + i) for i in range(_ABREAST)]
+            return functools.reduce(add, abreast(values_and_bins, turns), totals)
 
         totals = [regions.zeros(t.bins) if t.bins > 1 else constant(0.0) for t in region.terms]
         if count.op == "constant" and count.attr >= self.min_turns_abreast and region.is_straight:
@@ -120,17 +122,23 @@ def _traced(formula: Callable[..., Array], arguments: int) -> Subroutine:
     return Function(formula, *[Spec()] * arguments).subroutine
 
 
-def _abreast(
-    terms: Sequence[regions.Term], index: Node, indices: Sequence[Node]
-) -> list[list[regions.Term]]:
-    """The terms at several indices, with their operations side by side."""
-    body, captured = regions.split([x for term in terms for x in term[:2]], [index])
+def abreast(
+    function: Callable[[Node], Sequence[Node]], indices: Sequence[Node]
+) -> list[list[Node]]:
+    """The function at several indices, with their operations side by side.
+
+    One such value is mostly a chain of dependent operations, too long for a processor to overlap
+    with the next by itself.
+    """
+    index = regions.new_index()
+    outputs = function(index)
+    body, captured = regions.split(outputs, [index])
     copies = [{**{node: node for node in captured}, index: i} for i in indices]
     rebuilder = Rebuilder()
     for node in body[1:]:
         for values in copies:
             rebuilder.visit(node, values)
-    return [[regions.Term(x[t.value], x[t.bin], t.bins) for t in terms] for x in copies]
+    return [[values[node] for node in outputs] for values in copies]
 
 
 def in_bin(total: Node, term: regions.Term, number: Node) -> Node:

@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gaugehmc.jit.lowering import abreast
 from manifolds.tracing import graph, regions
 from manifolds.tracing.graph import Kind, Node, constant
+
+_MAX_ABREAST = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ def spread(copies: int, memory: Node, body: Callable[[Node, Node], Node]) -> Nod
     copy, inner = graph.variable(Kind.INT), graph.variable(Kind.SCRATCH)
     result = body(copy, inner)
     _, captured = regions.split([result], [copy, inner])
+    assert all(node.kind <= Kind.DATA for node in captured)
     region = Spread(copies, copy, inner, result, captured)
     return Node("spread", Kind.SCRATCH, (memory, *captured), region)
 
@@ -48,8 +52,9 @@ class Columns:
     """A table in scratch memory, padded so that all the copies can make a row each at once."""
 
     def __init__(self, rows: int, columns: int, copies: int) -> None:
-        self._copies, self._turns = copies, -(-rows // copies)
-        self.height = self._turns * copies
+        self._copies, self._turns = copies, -(-rows // (copies * _MAX_ABREAST))
+        self._abreast = -(-rows // (copies * self._turns))
+        self.height = self._turns * self._abreast * copies
         self._memory = regions.allocate(columns * self.height)
 
     def get(self, row: Node, column: int) -> Node:
@@ -66,12 +71,19 @@ class Columns:
     ) -> None:
         """Make each row `function(its number, its first `given` entries)`."""
 
+        height = self.height // self._copies
+
         def each_copy(copy: Node, memory: Node) -> Node:
-            def turn(i: Node, carried: list[Node]) -> list[Node]:
-                (memory,) = carried
-                old = [regions.read(memory, i, column * self._turns) for column in range(given)]
-                for column, value in enumerate(function(i * self._copies + copy, old)):
-                    memory = regions.write(memory, i + column * self._turns, [value])
+            def turn(block: Node, carried: list[Node]) -> list[Node]:
+                def new_row(i: Node) -> Sequence[Node]:
+                    old = [regions.read(carried[0], i, column * height) for column in range(given)]
+                    return function(i * self._copies + copy, old)
+
+                memory = carried[0]
+                places = [block * self._abreast + i for i in range(self._abreast)]
+                for i, row in zip(places, abreast(new_row, places), strict=True):
+                    for column, value in enumerate(row):
+                        memory = regions.write(memory, i + column * height, [value])
                 return [memory]
 
             return regions.loop(constant(self._turns), [memory], turn)[0]

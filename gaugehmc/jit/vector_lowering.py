@@ -31,10 +31,11 @@ _MIN_SEGMENT = 4
 _MIN_CALLS_TO_SPREAD, _MIN_CALLS_TO_LOOP = 4, 16
 _MIN_OPERATIONS_IN_A_ROW = 16
 _MAX_NUMBERS_ADDED_BY_PACKING = 2**22
+_FORMULAS = {**Lowering.formulas, **elementary.FUNCTIONS}
 
 
 class VectorLowering(Lowering):
-    formulas = {**Lowering.formulas, **elementary.FUNCTIONS}
+    formulas = _FORMULAS
     min_turns_abreast = Lowering.min_turns_abreast // _SEGMENTS
 
     def __init__(self, copies: int) -> None:
@@ -202,7 +203,7 @@ def _packed(region: Sum, rows: range, copies: int) -> tuple[list[Node], Node]:
 
     def is_known(read: Node) -> bool:
         needed = graph.schedule([read], {region.index})
-        return all(node.op != "variable" for node in needed)
+        return all(node.op not in ("variable", "pick") for node in needed)
 
     reads = [x for x in region.body if x.op == "read" and not x.varying and is_known(x)]
     held = sum(data.attr.values.size for data in {x.args[0] for x in reads})

@@ -68,6 +68,9 @@ LOOPED = [
     lambda q: np.sum(np.dot(frame[["x", "y"]], q[:2]) ** 2) + np.sum(np.zeros_like(X @ q) + q[0]),
     lambda q: sum_over(3, lambda i: np.sin(np.sum(np.cos(q[group] * i + Data(X)[i] @ q)))),
     lambda q: np.sum((X[:, :, None] * X[:, None, :] * q[0]) @ q * X),
+    lambda q: np.sum(np.sin(X @ q), where=y > 0, dtype=float) + (X * q).mean(0, where=X > 0) @ q,
+    lambda q: np.average(np.sin(X @ q), weights=y**2) + np.average(X * q, 0, y**2) @ q,
+    lambda q: np.nansum((np.where(y > 0, y, np.nan) - X @ q) ** 2),
     updated_in_place,
 ]
 UNROLLED = [

@@ -91,6 +91,14 @@ def returns_a_vector(q):  # here
     return q**2
 
 
+def forgets_the_sum(q):  # here
+    return (y - q[0]) ** 2
+
+
+def uses_an_unknown_option(q):
+    return np.max(q, initial=0.0)  # here
+
+
 @pytest.mark.parametrize(
     ("potential", "advice"),
     [
@@ -109,6 +117,8 @@ def returns_a_vector(q):  # here
         (captures_a_gpu_array, ".get()"),
         (is_random, "random"),
         (returns_a_vector, "one number"),
+        (forgets_the_sum, "one number"),
+        (uses_an_unknown_option, "numpy.max with initial cannot"),
     ],
 )
 def test_the_message_quotes_the_line_and_gives_the_way_out(potential, advice, monkeypatch):

@@ -48,9 +48,30 @@ def softmax(x: Array, axis: Any = None) -> Array:
     return weights / np.sum(weights, axis=axis, keepdims=True)
 
 
-def _mean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    total = np.sum(a, axis, keepdims=keepdims)
-    return total / (a.size // total.size)
+def _sum(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None
+) -> Array:
+    a = a if where is None else np.where(where, a, 0)
+    return operations.total(a if dtype is None else a.astype(dtype), axis, keepdims=keepdims)
+
+
+def _mean(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None
+) -> Array:
+    total = _sum(a, axis, dtype, keepdims=keepdims, where=where)
+    if where is None:
+        return total / (a.size // total.size)
+    return total / np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
+
+
+def _average(a: Array, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Array:
+    a = _as_array(a)
+    if weights is None:
+        return _mean(a, axis, keepdims=keepdims)
+    weights = _as_array(weights)
+    if weights.shape != a.shape:
+        weights = np.expand_dims(weights, tuple(np.delete(np.arange(a.ndim), axis)))
+    return np.sum(a * weights, axis, keepdims=keepdims) / np.sum(weights, axis, keepdims=keepdims)
 
 
 def _var(a: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
@@ -132,7 +153,10 @@ def _array(values: Any, dtype: Any = None) -> Tracer:
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.sum: _sum,
+    np.nansum: lambda a, *args, **kwargs: _sum(np.where(np.isnan(a), 0, a), *args, **kwargs),
     np.mean: _mean,
+    np.average: _average,
     np.var: _var,
     np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
     np.clip: _clip,

@@ -25,8 +25,9 @@ _LIBRARIES = (*_OURS, *_OTHER_ARRAYS, "numpy", "scipy", "pandas", "contextlib", 
 
 _WHEN_TOO_LARGE = (
     "Rows of data stay a loop through elementwise functions, products and indexing that end in a "
-    "sum or a mean, but not through a Python loop, np.array, np.asarray or an assignment. "
-    "Write it that way or with manifolds.tracing.sum_over, or give value_and_grad"
+    "sum or a mean, but not through a Python loop, Python's own sum, np.array, np.asarray, an "
+    "assignment, or a maximum or cumulative sum over the rows. Write it that way or with "
+    "manifolds.tracing.sum_over, or give value_and_grad"
 )
 # By the package of the function that the user's line called.
 _INSTEAD = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,7 @@ def _on_scalars(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 _REDUCTIONS: dict[Any, Callable[..., Any]] = {
-    np.add: reduction(operator.add, 0),
+    np.add: operations.total,
     np.multiply: reduction(operator.mul, 1),
     np.logical_and: reduction(scalars.UFUNCS[np.logical_and], True),
     np.logical_or: reduction(scalars.UFUNCS[np.logical_or], False),
@@ -73,7 +74,6 @@ def _inner(a: Any, b: Any) -> Any:
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **composed.FUNCTIONS,
     **linalg.FUNCTIONS,
-    np.sum: _REDUCTIONS[np.add],
     np.prod: _REDUCTIONS[np.multiply],
     np.all: _REDUCTIONS[np.logical_and],
     np.any: _REDUCTIONS[np.logical_or],
@@ -103,7 +103,16 @@ _COPYING = {
 
 def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _FUNCTIONS:
-        return _FUNCTIONS[function](*map(plain, args), **{k: plain(x) for k, x in kwargs.items()})
+        own = _FUNCTIONS[function]
+        try:
+            return own(*map(plain, args), **{k: plain(x) for k, x in kwargs.items()})
+        except TypeError as error:
+            if _takes(own, args, kwargs):
+                raise
+            given = ", ".join(kwargs) or "these arguments"
+            raise TraceError(
+                f"{_name(function)} with {given} cannot be traced: {_ADVICE}"
+            ) from error
     if args and (function in _MOVING or function in _JOINING):
         # A long result may be unrolled later, when the caller has changed these.
         first, (rest, options) = args[0], _kept(args[1:], kwargs)
@@ -116,7 +125,19 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return on_entries(
             function, args, kwargs, Tracer.sharing if function in _SHARING else Tracer
         )
-    raise TraceError(f"{function.__module__}.{function.__name__} cannot be traced: {_ADVICE}")
+    raise TraceError(f"{_name(function)} cannot be traced: {_ADVICE}")
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def _takes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _kept(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -139,7 +139,9 @@ class Function:
 
 def real_number(value: Any) -> Array:
     """`value` as one real number, or an error that says what it is instead."""
-    array = Tracer(value) if graph.is_tracing() else np.asarray(value)
+    array = value  # a long tracer is not wrapped again, which would unroll it
+    if not isinstance(value, Tracer):
+        array = Tracer(value) if graph.is_tracing() else np.asarray(value)
     if array.size != 1:
         raise TraceError(f"expected one number, not an array of shape {array.shape}")
     if array.dtype.kind == "c":

@@ -84,6 +84,9 @@ def reduction(combine: Callable[..., Any], *initial: Any) -> Callable[..., Trace
     return reduce
 
 
+total = reduction(operator.add, 0)
+
+
 def _contract(inputs: Sequence[str], output: str, unrolled: Operation, *operands: Any) -> Tracer:
     """The sum of products that `np.einsum` writes as inputs → output."""
     arrays = _as_arrays(operands)

@@ -14,23 +14,15 @@ from gaugehmc.jit.direct import HostMemory
 from gaugehmc.sampler.model import example_point, point_spec
 from manifolds.protocol import Drift, Manifold
 from manifolds.tracing import Array, Function, Spec, faithful
+from manifolds.tracing.graph import LIBRARY_FUNCTIONS
+from manifolds.tracing.special import COMPOSITES
 
 PYTHON_CALL_NANOSECONDS = 100_000.0
 _NANOSECONDS_PER_OPERATION = 0.15
-_OPERATIONS_PER_FUNCTION = {"exp": 30, "log": 40, "sin": 30, "cos": 30, "div": 8, "sqrt": 12}
-_LIBRARY_CALLS = (
-    "log1p",
-    "expm1",
-    "pow",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "atan2",
-    "sinh",
-    "cosh",
-    "tanh",
-)
+# The library's functions, which run lane by lane, unless they are named again below.
+_OPERATIONS_PER_FUNCTION = dict.fromkeys(LIBRARY_FUNCTIONS, 150) | dict.fromkeys(COMPOSITES, 60)
+_OPERATIONS_PER_FUNCTION |= dict.fromkeys(("exp", "expm1", "sin", "cos"), 30)
+_OPERATIONS_PER_FUNCTION |= {"log": 40, "log1p": 50, "tanh": 40, "div": 8, "sqrt": 12}
 
 
 def _tried_on_numbers(manifold: Manifold) -> tuple[Array, Array]:
@@ -91,8 +83,7 @@ def python_device(asked_for: Device) -> Device:
 def nanoseconds(function: Function | None) -> float:
     if function is None:
         return PYTHON_CALL_NANOSECONDS
-    weights = dict.fromkeys(_LIBRARY_CALLS, 150) | _OPERATIONS_PER_FUNCTION
-    counts = function.subroutine.operations
+    weights, counts = _OPERATIONS_PER_FUNCTION, function.subroutine.operations
     return _NANOSECONDS_PER_OPERATION * sum(n * weights.get(op, 1) for op, n in counts.items())
 
 

@@ -64,14 +64,14 @@ class Lowering(Rebuilder):
 
     def totals(self, region: regions.Sum, count: Node, captured: Sequence[Node]) -> list[Node]:
         """Of each term: in a register, or in scratch memory if it has bins."""
-        return self.added_in_order(region, count, captured, lambda turn: (turn, {}))
+        return self.added_in_order(region, count, captured)
 
     def added_in_order(
         self,
         region: regions.Sum,
         count: Node,
         captured: Sequence[Node],
-        row: Callable[[Node], tuple[Node, Mapping[Node, Node]]],
+        row: Callable[[Node], tuple[Node, Mapping[Node, Node]]] = lambda turn: (turn, {}),
     ) -> list[Node]:
         """`row(turn)` gives the sum's index, and any nodes of its body that are known already."""
         outer, enclosing = dict(zip(region.captured, captured, strict=True)), self.tables

@@ -206,6 +206,8 @@ class Emitter(Walker):
             return (
                 f"fneg {first}" if given is Kind.REAL else f"sub {result} {zero}, {operands[0][1]}"
             )
+        if op == "to_int" and node.attr == "exact":  # saturating would go lane by lane
+            return f"fptosi {first} to {result}"
         if op == "to_int" and given is Kind.REAL:
             return self.call(result, f"llvm.fptosi.sat.{width}i64.{width}f64", *operands)
         if op == "to_int":

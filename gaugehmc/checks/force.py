@@ -35,7 +35,13 @@ def _symmetric(subject: Subject, q: Array) -> Array:
     return images[largest(subject.manifold.project(images) - images) < 1e-6]
 
 
-def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
+def _blur(subject: Subject, q: Array) -> float:
+    """How coarsely the constraint rounds. A solver seeks out points where it rounds to nothing."""
+    beside = q + 1e-8 * subject.dt * subject.manifold.velocity(q, subject.momenta(q))
+    return float(np.nanmax(subject.manifold.distance(beside)))
+
+
+def _errors(subject: Subject, q: Array, blur: Array) -> tuple[Array, Array, Array]:
     """Along a random direction: the mismatch, its own uncertainty, and the force's size."""
     manifold, p, h = subject.manifold, subject.momenta(q), _STEP * subject.dt
     velocity, force = manifold.velocity(q, p), subject.bench.force(q)
@@ -49,8 +55,11 @@ def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
     slope, coarse = (s[1] - s[-1]) / (2 * h), (s[2] - s[-2]) / (4 * h)
     kink = (4 * (s[1] + s[-1]) - (s[2] + s[-2]) - 6 * s[0]) / h
     # The potential is rounded, and so is the point: coarsely, if its constraint has cancellations.
-    blur = np.maximum(10 * EPS * largest(q), np.max(manifold.distance(q), initial=0.0))
+    blur = np.maximum(10 * EPS * largest(q), np.max(manifold.distance(q), initial=blur))
     rounding = (10 * EPS * (np.abs(s[0]) + 1) + blur * largest(force)) / h
+    # That also moves the point off the surface, where the force does not tell the slope.
+    beside = (q + per_state(blur, q) * subject.sampler.normal_like(q) for _ in range(3))
+    rounding += np.fmax.reduce([np.abs(subject.bench.potential(x) - s[0]) for x in beside]) / h
     rounding += 10 * EPS * size * np.abs(subject.kinetic_energy(q, p + unit))
     uncertainty = 10 * (np.abs(slope - coarse) + np.abs(kink) + rounding)
     return (
@@ -60,9 +69,9 @@ def _errors(subject: Subject, q: Array) -> tuple[Array, Array, Array]:
     )
 
 
-def _measure(subject: Subject, kind: str, q: Array) -> Measure:
+def _measure(subject: Subject, kind: str, q: Array, blur: float) -> Measure:
     what = f"relative error at {kind} points"
-    mismatch, uncertainty, size = _errors(subject, q) if len(q) else np.empty((3, 0))
+    mismatch, uncertainty, size = _errors(subject, q, blur) if len(q) else np.empty((3, 0))
     # A force of less than this does nothing within one step.
     size = np.fmax(size, 1e-3 / subject.dt)
     # At a special point the force may well have no value, as that of ‖q‖ has none at 0.
@@ -83,6 +92,7 @@ def check_force(subject: Subject) -> list[Measure]:
         "large": _large(subject, q),
         "symmetry-related": _symmetric(subject, q[:16]),
     }
-    generic, *special = (_measure(subject, kind, states) for kind, states in points.items())
+    blur = _blur(subject, q)
+    generic, *special = (_measure(subject, kind, states, blur) for kind, states in points.items())
     # A density may simply have no such points.
     return [generic, *(measure for measure in special if measure.status != INCONCLUSIVE)]

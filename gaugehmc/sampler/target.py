@@ -171,7 +171,7 @@ class Target:
         if value.subroutine.size > _SLOW_TO_COMPILE:
             warnings.warn(
                 f"the potential unrolls to {value.subroutine.size} operations, and will be slow to "
-                "compile: sum over data with manifolds.tracing.sum_over, or give value_and_grad",
+                "compile: sum over whole arrays of data with np.sum, or give value_and_grad",
                 stacklevel=2,
             )
         # A method needs only some of these.

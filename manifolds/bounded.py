@@ -51,7 +51,9 @@ class Real(Euclidean):
     def to_user(self, q: Array) -> Array:
         return self.constrain(q).reshape(q.shape[:-1] + self.value_shape)
 
-    values = to_user
+    @np.errstate(over="ignore")
+    def values(self, q: Array) -> Array:
+        return self.to_user(q)
 
     def from_user(self, value: Any) -> Array:
         with np.errstate(all="ignore"):
@@ -89,6 +91,12 @@ class Interval(Real):
     def __init__(self, lower: Any, upper: Any, *shape: int) -> None:
         lower, upper = np.asarray(lower, float), np.asarray(upper, float)
         super().__init__(*(shape or np.broadcast_shapes(lower.shape, upper.shape)))
+        own = self.value_shape[::-1]
+        for bound in (lower, upper):
+            if bound.ndim > len(own) or any(
+                a not in (1, b) for a, b in zip(bound.shape[::-1], own, strict=False)
+            ):
+                raise ValueError(f"a bound of shape {bound.shape} does not fit {self.value_shape}")
         if not (np.isfinite(upper - lower) & (lower < upper)).all():
             raise ValueError("Interval needs finite bounds with lower < upper; shift a Positive")
         self._bounds = (lower.tolist(), upper.tolist())

@@ -92,7 +92,7 @@ class _SeenAs:
 class _Regrouped(_SeenAs, Product):
     def __init__(self, seen: Manifold, parts: Sequence[Manifold], found: Sequence[Block]) -> None:
         super().__init__(*parts)
-        self._seen, self._found = seen, found
+        self._seen, self._found, self.has_chart = seen, found, seen.has_chart
         places = np.concatenate([block.places for block in found])
         if (np.diff(places) != 1).any():
             self.places = [frozen(block.places) for block in found]
@@ -112,6 +112,7 @@ class Heavier(_SeenAs, Manifold):
         self.shape, self.dtype, self.dimension = space.shape, space.dtype, space.dimension
         self.measure, self.drift_info = space.measure, space.drift_info
         self.momentum_law, self.mass = space.momentum_law, root * root
+        self.has_chart = space.has_chart
 
     @property
     def normals_per_momentum(self) -> int:

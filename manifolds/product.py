@@ -108,6 +108,9 @@ class Product(Manifold):
         return self._checked(pulled, q.shape[:-1])
 
     def from_user(self, value: Any) -> Array:
+        is_list = isinstance(value, list) and len(value) > 0
+        if is_list and all(isinstance(x, Mapping) and x.keys() == self.parts.keys() for x in value):
+            return np.stack([self.from_user(x) for x in value])
         pairs = zip(self.parts.values(), self._in_order(value), strict=True)
         return self._checked([part.from_user(given) for part, given in pairs])
 

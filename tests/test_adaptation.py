@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_agrees
 
 import gaugehmc as gh
-from manifolds import Euclidean, Product, Sphere
+from manifolds import Euclidean, Positive, Product, Real, Sphere
 
 METHODS = pytest.mark.parametrize("kind", [gh.HMC, gh.NUTS])
 
@@ -84,6 +84,27 @@ def test_a_regression_on_data_that_are_not_standardised(rng):
     for i in range(4):
         assert_agrees(run.estimate(f"q[{i}]"), fit[i], 0.04 * errors[i])
     assert not run.warnings
+
+
+def test_chains_that_are_thrown_far_out_early_are_fetched_back(rng):
+    year = np.linspace(1970, 2020, 50)
+    y = 3 + 0.5 * year + 3 * rng.normal(size=50)
+
+    def potential(q):
+        return np.sum((y - q.a - q.b * year) ** 2) / (2 * q.s**2) + 51 * np.log(q.s)
+
+    target = gh.Target(Product(a=Real(), b=Real(), s=Positive()), potential)
+    run = gh.sample(target, draws=500, chains=32, seed=1)
+    misfit = np.sum((y - np.polyval(np.polyfit(year, y, 1), year)) ** 2)
+    assert_agrees(gh.estimate(run.draws["s"] ** 2), misfit / 46, 0.05)
+    assert f"moved: {run.moved}" in str(run)
+
+
+def test_nuts_gets_down_a_very_steep_slope():
+    target = gh.Target(Sphere(3), lambda q: -1e6 * q[2])
+    for seed in range(8):
+        run = gh.sample(target, draws=500, seed=seed, method=gh.NUTS())
+        assert_agrees(run.estimate("potential"), 1 - 1e6, 0.15)
 
 
 def test_each_part_of_a_product_gets_its_own_mass():

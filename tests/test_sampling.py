@@ -249,7 +249,7 @@ def test_a_random_observable_is_drawn_afresh_each_time(rng):
 
 
 def test_scratch_memory_beyond_the_stack_is_refused():
-    target = gh.Target(Euclidean(1), lambda q: q[0] ** 2 + Scratch(400_000)[(q[0] > 0) * 1])
+    target = gh.Target(Euclidean(1), lambda q: q[0] ** 2 + Scratch(800_000)[(q[0] > 0) * 1])
     with pytest.raises(gh.TraceError, match="scratch memory is limited"):
         gh.sample(target, draws=1)
 

@@ -10,7 +10,7 @@ from helpers import assert_agrees
 
 import gaugehmc as gh
 from gaugehmc.sampling.stopping import Clock
-from manifolds import SU, Euclidean, Positive, Product, Real, Simplex, Sphere
+from manifolds import SU, Euclidean, Interval, Positive, Product, Real, Simplex, Sphere
 
 METHODS = pytest.mark.parametrize("method", [None, gh.NUTS()], ids=["default", "nuts"])
 FUNNEL_SPACE = Product(v=Real(), x=Real(9))
@@ -46,6 +46,51 @@ def test_chains_in_separate_modes_are_said_to_disagree():
     assert run.convergence["q[0]"].r_hat > 1.5
     assert "disagree about q[0]," in str(run)
     assert "several modes" in str(run)
+
+
+def test_warm_up_leaves_a_chain_in_a_narrow_mode_where_it_is():
+    def mixture(x):
+        return -np.logaddexp(np.log(10) - (x + 1) ** 2 / 2e-4, -((x - 1) ** 2) / 2e-2)
+
+    for seed in range(4):
+        run = gh.sample(
+            gh.Target(Real(), mixture), draws=500, chains=4, seed=seed, init=[-1.0, 1, 1, 1]
+        )
+        assert (run.draws[0] < 0).all()
+        assert "disagree" in str(run)
+
+
+@pytest.mark.parametrize(
+    ("space", "potential"),
+    [
+        (Interval(0, 1), lambda x: 0.95 * np.log(x * (1 - x))),
+        (Positive(), lambda x: x + 0.999 * np.log(x)),
+        (Positive(), lambda x: 0 * x),
+        (Positive(), lambda x: 1 / x),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_weight_that_floating_point_cannot_reach_is_reported(space, potential):
+    run = gh.sample(gh.Target(space, potential), draws=1000, seed=1)
+    assert "limits of floating point" in str(run)
+
+
+@pytest.mark.parametrize("space", [Interval(0, 1), Product(Interval(0, 1), Real(2))], ids=repr)
+def test_verify_passes_the_force_on_an_interval(space):
+    def potential(q):
+        p, rest = (q[0], q[1] @ q[1]) if isinstance(space, Product) else (q, 0)
+        return rest - np.log(p) - 4 * np.log(1 - p)
+
+    assert gh.verify(gh.Target(space, potential), seed=1, checks="force")["force"].passed
+
+
+def test_each_chain_may_start_from_a_dict_of_its_own():
+    starts = [{"v": float(i), "x": np.zeros(9)} for i in range(2)]
+    target, still = gh.Target(FUNNEL_SPACE, lambda q: 0.0), gh.HMC(steps=1, length=1e-9)
+    run = gh.sample(target, draws=1, warmup=0, chains=2, init=starts, method=still)
+    np.testing.assert_allclose(run.draws["v"][:, 0], [0, 1], atol=1e-7)
+    with pytest.raises(gh.InputError, match="one state or 3"):
+        gh.sample(target, draws=1, chains=3, init=starts)
 
 
 @METHODS

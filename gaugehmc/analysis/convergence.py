@@ -51,6 +51,7 @@ def coordinates(parameters: Mapping[str, Array]) -> dict[str, Array]:
     return found
 
 
+@np.errstate(all="ignore")
 def convergence(values: Array) -> Convergence:
     from arviz_stats.base import array_stats
 
@@ -68,7 +69,7 @@ def convergence(values: Array) -> Convergence:
             array_stats.ess(scaled, method="tail", prob=(0.05, 0.95)),
         )
         return Convergence(
-            mean, error, spread, float(array_stats.rhat(scaled)), float(bulk), float(tail)
+            mean, error, spread, float(array_stats.rhat(chains)), float(bulk), float(tail)
         )
 
 
@@ -89,11 +90,13 @@ def _some(names: list[str]) -> str:
 def of_coordinates(table: Mapping[str, Convergence], chains: int) -> Iterator[str]:
     # Even in equilibrium R-hat exceeds 1, by about the number of half chains over twice the ESS.
     def limit(row: Convergence) -> float:
-        return _HIGH_R_HAT + min(3 * max(chains, 2) / min(row.ess_bulk, row.ess_tail), 0.04)
+        noise = max(chains, 2) / min(row.ess_bulk, row.ess_tail)
+        return _HIGH_R_HAT + min((3 + math.log(len(table))) * noise, 0.04)
 
     if apart := [name for name, row in table.items() if row.r_hat > limit(row)]:
+        who = "chains" if chains > 1 else "parts of the chain"
         yield (
-            f"the chains disagree about {_some(apart)}, with R-hat up to "
+            f"the {who} disagree about {_some(apart)}, with R-hat up to "
             f"{max(table[name].r_hat for name in apart):.3f}: take more warm-up and more draws, "
             "and look for several modes, or a density that cannot be normalised"
         )
@@ -105,6 +108,18 @@ def of_coordinates(table: Mapping[str, Convergence], chains: int) -> Iterator[st
         )
 
 
+def _is_at_a_limit(values: Array) -> bool:
+    """Whether the draws overflow, underflow, or crowd into the last numbers before a bound."""
+    sizes, distinct = np.abs(values[values != 0]), np.unique(values)
+    if not np.all((sizes > 1e-300) & (sizes < 1e300)):
+        return True
+    ends = [distinct[:2], distinct[-2:]] if len(distinct) > 100 else []
+    return (
+        any(b - a <= 2 * np.spacing(abs(b)) for a, b in ends) and values.std() > 1e-6 * sizes.max()
+    )
+
+
+@np.errstate(all="ignore")
 def where_divergent(series: Mapping[str, Array], divergent: Array) -> str:
     """The coordinate in which the draws that met a divergence stand out most, if one does."""
     scores = {
@@ -129,7 +144,15 @@ def of_dynamics(stats: Mapping[str, Array], series: Mapping[str, Array]) -> Iter
             "target_acceptance, or choose parameters whose scales do not depend on one another, "
             "as in a non-centred form"
         )
-    if walls.any():
+    # Coordinates on a sphere crowd against 1 too, but meet no wall there.
+    suspects = (name for name, x in series.items() if walls.any() or not np.abs(x).max() < 1e300)
+    if cut := [name for name in suspects if _is_at_a_limit(series[name])]:
+        yield (
+            f"the draws of {_some(cut)} reach the limits of floating point, so what lies beyond is "
+            "missed: check that the density can be normalised, and if so sample the logarithm or "
+            "logit as a Real"
+        )
+    elif walls.any():
         yield (
             f"{walls.sum()} of {walls.size} trajectories met a potential or force that is not "
             f"finite{where_divergent(series, walls)}. At an edge of the density that only costs "

@@ -25,7 +25,9 @@ _LEAST_CHARGES = 10
 
 def of_transitions(stats: Mapping[str, Array]) -> Iterator[str]:
     accepted, failure = stats["accepted"], stats["failure"]
-    if (lowest := accepted.mean(axis=1).min()) < _LOW_ACCEPTANCE:
+    # Among many short chains, one is unlucky.
+    rates = accepted.mean(axis=1 if accepted.shape[1] >= _MIN_ESS else None)
+    if (lowest := rates.min()) < _LOW_ACCEPTANCE:
         yield (
             f"a chain accepted only {lowest:.0%} of its proposals: "
             "take more steps or a longer warm-up, or leave both to be tuned"

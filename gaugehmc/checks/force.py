@@ -12,12 +12,17 @@ _TOLERANCE = 1e-5
 _TOO_COARSE = 1e-2
 _STEP = 1e-4
 _WANDERING_STEPS = 30
+# Further out, a bounded parameter is too near its bound to have digits for a difference.
+_CHART_RANGE = 12.0
 
 
 def _large(subject: Subject, q: Array) -> Array:
     """Far out in flat space, and anywhere at all in a compact one."""
     spread = per_state(10 * np.maximum(largest(q), subject.dt), q)
-    q = subject.manifold.draw(spread * subject.sampler.normal_like(q))
+    ambient = spread * subject.sampler.normal_like(q)
+    if subject.manifold.has_chart:
+        ambient = np.clip(ambient, -_CHART_RANGE, _CHART_RANGE)
+    q = subject.manifold.draw(ambient)
     if (q == subject.manifold.origin).all():
         # This space has no draw of its own, so wander freely.
         free = subject.manifold.with_exact_drift()

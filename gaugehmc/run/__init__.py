@@ -40,6 +40,8 @@ class Run:
     thermalised: int
     """The heat-bath updates before the warm-up."""
     warmup: int
+    moved: int
+    """How often warm-up moved a chain that had strayed to the point of another."""
     planned: int
     """The draws that were asked for. A run that was stopped has fewer."""
     observables: dict[str, Array]

@@ -26,7 +26,8 @@ def overview(run: Run) -> dict[str, str]:
         "chains": f"{summary['chains']}, with seed {run.seed}",
         "trajectories": f"{summary['trajectories']}{planned}, after "
         + f"{heated} heat-bath updates and " * bool(heated)
-        + f"{run.warmup} of warm-up",
+        + f"{run.warmup} of warm-up"
+        + f" (stray chains moved: {run.moved})" * bool(run.moved),
     }
     if not summary["trajectories"]:
         return rows

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.sampler.hmc import DIVERGENCE, Moves, Setting
-from gaugehmc.sampler.methods import ACCEPTANCE, HMC, NUTS, Method
+from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.model import Batch, Model, point_spec
 from gaugehmc.sampler.moments import Moments
 from gaugehmc.sampler.own_map import OwnMoves
@@ -43,6 +43,9 @@ _STEPS_TO_A_WALL = 8
 _WALL_RATE = 0.25
 _WALL_GAIN = 0.3
 _STUCK = 0.2
+# For each dimension, an excess of potential that no width of a mode is likely to make up for.
+_FAR = 5.0
+_REJECTION = 0.1
 _LEAST_REJECTION = 0.03
 
 
@@ -62,7 +65,8 @@ class _State:
     ceiling: float = _LARGEST_LOG_STEP
     length: float = 1.0
     shortening: float = 1.0
-    rejection: float = 1 - ACCEPTANCE
+    rejection: float = _REJECTION
+    moved: int = 0
 
 
 def _window_ends(planned: int) -> list[int]:
@@ -131,7 +135,9 @@ class Adaptation:
         )
 
     def setting(self) -> Setting:
-        return self._with_step(self.state.log_step, True).setting()
+        setting = self._with_step(self.state.log_step, True).setting()
+        # On a steep slope, an end that reaches further would always be seen to turn.
+        return setting._replace(reach=0.0) if self._is_in_a_window else setting
 
     def tuned(self) -> Method:
         """The method for the kept draws."""
@@ -143,20 +149,24 @@ class Adaptation:
         state = self.state
         if not self._given_step:
             self._tune_step(batch)
-        if self.has_work and state.done < max(state.window_ends, default=0):
+        if self.has_work and self._is_in_a_window:
             reals = point_spec(self._space).to_reals
             self._moments.add(
                 reals(batch.draws[0]), reals(batch.source.forces()), self._scaling.root_mass
             )
         state.done += 1
         if not self._given_step and (state.done in state.window_ends or self.is_over):
-            self._free_stuck_chains(batch)
+            self._fetch_strays(batch)
         if self.has_work and state.done in state.window_ends:
             self._end_window()
 
     @property
     def _has_seen_a_window(self) -> bool:
         return self.state.done >= min(self.state.window_ends, default=0)
+
+    @property
+    def _is_in_a_window(self) -> bool:
+        return self.state.done < max(self.state.window_ends, default=0)
 
     @property
     def _is_late(self) -> bool:
@@ -199,14 +209,20 @@ class Adaptation:
             rate = float(np.mean(divergent > stats.get("non_finite", np.isinf(delta_h))))
             state.rejection = max(state.rejection * math.exp(-2 * rate), _LEAST_REJECTION)
 
-    def _free_stuck_chains(self, batch: Batch) -> None:
-        """One that began where the common step is unstable would never leave by itself."""
-        rates = self.arrays.pop("accepted") / self.state.turns
-        is_stuck = rates < _STUCK * np.median(rates)
-        if is_stuck.any() and self.state.turns >= _SHORTEST_WINDOW:
+    def _fetch_strays(self, batch: Batch) -> None:
+        """Chains that the common step and mass would never bring back by themselves.
+
+        One that is stuck where the density is high may have found a narrow mode, and must show it.
+        """
+        rates, potential = self.arrays.pop("accepted") / self.state.turns, batch.potential[0]
+        is_stuck = (rates < _STUCK * np.median(rates)) & (potential > np.median(potential))
+        highest = np.quantile(potential, 0.25, method="lower") + _FAR * (5 + self._space.dimension)
+        is_stray = is_stuck | (potential > highest)
+        if is_stray.any() and self.state.turns >= _SHORTEST_WINDOW:
             sources = np.arange(len(rates))
-            sources[is_stuck] = np.flatnonzero(~is_stuck)[: is_stuck.sum()]
+            sources[is_stray] = np.resize(np.flatnonzero(~is_stray), is_stray.sum())
             batch.source.copy_from(sources)
+            self.state.moved += int(is_stray.sum())
 
     def _log_step_range(self) -> tuple[float, float]:
         length, state = self._length, self.state
@@ -229,7 +245,7 @@ class Adaptation:
             state.length = _LENGTH * scaling.widest_scale(spread) or state.length
         change = np.abs(np.log(state.length / scaling.root_mass / reach)).max()
         if change > math.log(_UNSETTLED):
-            state.shortening, state.rejection = 1.0, 1 - ACCEPTANCE
+            state.shortening, state.rejection = 1.0, _REJECTION
             if state.extra_windows and state.done == state.window_ends[-1]:
                 window = state.done - state.window_ends[-2]
                 state.window_ends.append(state.done + window)

@@ -34,6 +34,9 @@ class Setting(NamedTuple):
     persistence: Array = 0.0
     step_size: Array = 0.0
     """Unless it is zero, no step is longer, and each length takes as many steps as it needs."""
+    reach: Array = 0.6
+    """For NUTS. 2ᵏ states span only 2ᵏ - 1 steps, so a doubling can leap from just under half a
+    period to just over a whole one unseen. Ends that reach over half a step further cannot."""
     masses: Masses | None = None
 
     def steps_for(self, length: Array) -> Array:

@@ -12,7 +12,6 @@ from gaugehmc.sampler.masses import Fourier, Masses, checked_mass
 from gaugehmc.sampler.own_map import OwnMap, OwnMoves
 from gaugehmc.sampler.schemes import Scheme, as_scheme, name_or_scheme, schedule
 
-ACCEPTANCE = 0.8
 MAX_DEPTH = 20
 _CHECKED_STEPS = 5
 
@@ -24,7 +23,7 @@ class _Method:
     mass: Any = None
     """"diagonal" or "dense" to tune one, "fixed" for the space's own, an array, or `Fourier`."""
     target_acceptance: float | None = None
-    """Left out, `ACCEPTANCE`, or more for a `Target` whose trajectories diverge in warm-up."""
+    """Left out, 0.8 on a lattice. For a `Target` 0.9, or more if trajectories diverge."""
     allow_bias: bool = False
     """Lets `sample` use a drift or a map that is not reversible, or that changes volume."""
 
@@ -125,7 +124,7 @@ class HMC(_Method):
     def setting(self) -> Setting:
         """Of a method that leaves nothing to tune."""
         numbers = (self.length, self.steps or 1, self.jitter, 0.0, self.persistence)
-        return Setting(*numbers, self.step_size or 0.0, self.masses)
+        return Setting(*numbers, self.step_size or 0.0, masses=self.masses)
 
     def halved(self) -> HMC:
         if self.step_size:

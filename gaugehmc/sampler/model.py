@@ -279,6 +279,10 @@ def start_array(
     if not np.can_cast(values.dtype, manifold.dtype, "same_kind"):
         raise InputError(f"{name} must hold {np.dtype(manifold.dtype)} numbers, not {values.dtype}")
     every = (chains, *shape)
+    if values.shape[1:] == shape and len(values) != chains:
+        raise InputError(
+            f"{name} must be one state or {chains}, one a chain, not a list of {len(values)}"
+        )
     if values.shape not in (shape, every):
         raise InputError(f"{name} must have shape {shape} or {every}, not {values.shape}")
     return np.broadcast_to(values.astype(manifold.dtype, copy=False), every)

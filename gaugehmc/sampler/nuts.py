@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gaugehmc.sampler.hmc import DIVERGENCE, Outcome, State
+from gaugehmc.sampler.hmc import DIVERGENCE, Outcome, Setting, State
 from gaugehmc.sampler.integrator import integrate
 from gaugehmc.sampler.model import point_spec
 from gaugehmc.sampler.point_system import PointSystem, total
@@ -22,9 +22,6 @@ from gaugehmc.sampler.schemes import Schedule
 from manifolds.protocol import Drift
 from manifolds.tracing import Array, Spec, blank_rows, choose, repeat, repeat_while_any
 
-# 2ᵏ states span only 2ᵏ - 1 steps, so a doubling can leap from just under half a period to just
-# over a whole one, and never be seen to turn. Ends that reach over half a step further cannot.
-_REACH = 0.6
 _LARGEST_LOG_WEIGHT = 600.0
 
 
@@ -111,13 +108,14 @@ def _has_turned(one: Array, other: Array) -> Array:
 
 class _Trajectory:
     def __init__(
-        self, system: PointSystem, moves: Schedule, max_depth: int, dt: Array, stream: Stream
+        self, system: PointSystem, moves: Schedule, max_depth: int, setting: Setting, stream: Stream
     ) -> None:
         self._system, self._moves, self._max_depth = system, moves, max_depth
-        self._dt, self._stream, self._spec = dt, stream, point_spec(system.manifold)
+        self._dt, self._reach = setting.length, setting.reach * setting.length
+        self._stream, self._spec = stream, point_spec(system.manifold)
 
     def _end(self, edge: _Edge, sign: int = 1) -> Array:
-        manifold, q, reach = self._system.manifold, edge.q, _REACH * self._dt
+        manifold, q, reach = self._system.manifold, edge.q, self._reach
         position = q + (sign * reach) * manifold.velocity(q, edge.p)
         p = sign * edge.p + reach * manifold.force(q, total(edge.gradients))
         heading = manifold.heading(position, manifold.tangent(position, p))
@@ -210,6 +208,6 @@ class _Trajectory:
 
 
 def transition(
-    system: PointSystem, moves: Schedule, max_depth: int, dt: Array, q: Array, stream: Stream
+    system: PointSystem, moves: Schedule, max_depth: int, setting: Setting, q: Array, stream: Stream
 ) -> tuple[State, Outcome, dict[str, Array]]:
-    return _Trajectory(system, moves, max_depth, dt, stream).transition(q)
+    return _Trajectory(system, moves, max_depth, setting, stream).transition(q)

@@ -83,7 +83,7 @@ class PointChains(ABC):
         if isinstance(method, NUTS):
             schedule: Any = moves
             state, outcome, stats = nuts.transition(
-                system, schedule, method.max_depth, setting.length, state.q, stream
+                system, schedule, method.max_depth, setting, state.q, stream
             )
         else:
             luck = draw_luck(stream)

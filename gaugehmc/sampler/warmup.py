@@ -19,12 +19,13 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.sampler.hmc import Moves, Outcome, Setting
-from gaugehmc.sampler.methods import ACCEPTANCE, HMC
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampler.model import Batch, Model
 from manifolds.protocol import Failure
 from manifolds.tracing import Array
 
 MAX_TUNED_STEPS = 1024
+_ACCEPTANCE = 0.8
 
 # For each degree of freedom: the ΔH beyond which integration has gone unstable, and the ΔH that
 # is good enough while the first, violent relaxation lasts.
@@ -150,7 +151,7 @@ class Warmup:
             highest, state.reversals = min(highest, self._first_log_step), 0
         # In equilibrium 2/(1 + exp|ΔH|) has the mean of the acceptance. Unlike the acceptance,
         # it also objects to the large negative ΔH of a relaxing field.
-        wanted = self._method.target_acceptance or ACCEPTANCE
+        wanted = self._method.target_acceptance or _ACCEPTANCE
         error = float(np.mean(1 - np.tanh(size_of_delta_h / 2))) - wanted
         unsolved = float(np.mean((outcome.failure > 0) & (outcome.failure < Failure.OTHER)))
         if unsolved and state.done >= state.forgiving and state.coarse_log_step is None:

@@ -146,6 +146,7 @@ def as_run(columns: Columns, record: Mapping[str, Any], final: Array) -> Run:
         else (NUTS if method["kind"] == "nuts" else HMC).from_json(method),
         thermalised=record["thermalised"],
         warmup=record["warmup"]["done"],
+        moved=record["warmup"].get("moved", 0),
         planned=record["planned"],
         observables=group("observables/"),
         stats=group("stats/"),

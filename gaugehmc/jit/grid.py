@@ -119,11 +119,11 @@ class Grid:
             packed = field.codecs[0].pack(values[sites]).reshape(*sites[0].shape, -1)
             field.array[blocks] = self.device.from_host(packed.swapaxes(1, 2))
 
-    def download(self, field: Field, elements: int | None = None) -> Array:
-        """A field, or its first `elements`, as a host array (chain, x, y, …, element, *value)."""
+    def download(self, field: Field) -> Array:
+        """A field as a host array (chain, x, y, …, element, *value)."""
         self.device.flush()
         layout, codec, values = self.layout, field.codecs[0], None
-        numbers = (elements or len(field.codecs)) * codec.size
+        numbers = len(field.codecs) * codec.size
         for blocks in self._pieces(field):
             is_real = layout.is_real[blocks]
             packed = self.device.to_host(field.array[blocks, :numbers]).swapaxes(1, 2)[is_real]
@@ -142,13 +142,23 @@ class Grid:
         """On the device, and ready for NumPy's functions."""
         return array if isinstance(self.device, HostMemory) else on_gpu(array)
 
-    def gather(self, field: Field, elements: int | None = None) -> Array:
+    def gather(self, field: Field) -> Array:
         """As `download`, but at once and without leaving the device."""
         self.device.flush()
         layout, codec = self.layout, field.codecs[0]
-        numbers = self.lifted(field.array)[:, : (elements or len(field.codecs)) * codec.size]
+        numbers = self.lifted(field.array)
         by_site = numbers.swapaxes(1, 2).reshape(layout.slots, -1)[self._site_maps[0]]
         return codec.unpack(by_site.reshape(layout.chains, *layout.shape, -1, codec.size))
+
+    def by_element(self, field: Field, elements: int, stays_on_device: bool) -> Array:
+        """The first elements as (element, chain, *value), in one pass, if a chain is one site."""
+        self.device.flush()
+        layout, codec = self.layout, field.codecs[0]
+        numbers = field.array[:, : elements * codec.size]
+        numbers = self.lifted(numbers) if stays_on_device else self.device.to_host(numbers)
+        axes = numbers.reshape(layout.blocks, elements, codec.size, layout.lanes)
+        in_order = axes.transpose(1, 3, 0, 2).copy().reshape(elements, layout.slots, codec.size)
+        return codec.unpack(in_order[:, : layout.chains])
 
     def scatter(self, field: Field, values: Array) -> None:
         """The inverse of `gather`."""

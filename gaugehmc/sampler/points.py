@@ -25,7 +25,7 @@ from manifolds.protocol import Manifold
 from manifolds.tracing import Array, Spec, choose, faithful
 
 _MAX_BATCH = 512
-_NUMBERS_PER_BATCH = 2**20
+_NUMBERS_PER_BATCH = 2**18
 _START_ATTEMPTS = 100
 # About how many copies of the chains' points a transition on arrays holds at once.
 _WORKING_COPIES = 40
@@ -227,9 +227,8 @@ class CompiledChains(PointChains):
             self._sweeps[ranks] = self._grid.sweep(Stencil(transition, rows))
         return self._sweeps[ranks]
 
-    def _read(self, name: str, elements: int | None = None) -> Array:
-        read = self._grid.gather if self._request.stays_on_gpu else self._grid.download
-        return read(self._fields[name], elements)
+    def _read(self, name: str, elements: int = 1) -> Array:
+        return self._grid.by_element(self._fields[name], elements, self._request.stays_on_gpu)
 
     def _place(self, q: Array) -> None:
         if self._request.stays_on_gpu:
@@ -239,10 +238,10 @@ class CompiledChains(PointChains):
 
     def _evaluate(self) -> tuple[Array, Array]:
         self._evaluation(**self._fields)
-        return self._read("potential")[:, 0], self._read("force")[:, 0]
+        return self._read("potential")[0], self._read("force")[0]
 
     def present(self) -> Array:
-        return self._read("q")[:, 0]
+        return self._read("q")[0]
 
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         length, steps, *reals, masses = setting
@@ -252,8 +251,8 @@ class CompiledChains(PointChains):
         ]
         parameters = (self._request.seed, first, *numbers, *operators)
         self._sweep(masses).launch(parameters, self._fields, count)
-        records = self._grid.download(self._fields["records"], count).T
-        return self._batch(records, self._read("draws", count).swapaxes(0, 1))
+        records = self._grid.by_element(self._fields["records"], count, False)
+        return self._batch(np.moveaxis(records, -1, 0), self._read("draws", count))
 
     def memory(self) -> dict[str, Array]:
         return {"p": self._grid.download(self._fields["p"])} if self._request.keeps_momenta else {}

@@ -123,7 +123,8 @@ class Job:
                 done, count, setting if done else setting._replace(persistence=0.0)
             )
             seconds = time.perf_counter() - began
-            forces = self._request.moves.force_evaluations(setting.steps_for(batch.outcome.length))
+            steps = setting.steps_for(batch.outcome.length[:, :1])  # chains share their lengths
+            forces = self._request.moves.force_evaluations(steps)
             history.append(self._columns(batch, 0 if self._plan.heat_bath else forces, seconds))
             for meter in self._meters:
                 if meter.period.includes(history.length):

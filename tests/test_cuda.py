@@ -77,6 +77,7 @@ def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
         assert set(spills) == {"0"}, name
 
 
+@pytest.mark.slow
 def test_su3_improved_actions_flows_and_heat_baths_compile_for_sm_90(nvrtc, sources):
     action = gh.Iwasaki(2.6) + gh.Stout(0.1)(gh.Wilson(1.0))
     ask_for_every_kernel(gh.GaugeTheory((4, 4, 4, 4), SU(3), action, boundary="open"))
@@ -96,6 +97,7 @@ def test_su3_improved_actions_flows_and_heat_baths_compile_for_sm_90(nvrtc, sour
     + [gh.Phi4((4, 4, 4), 1.0, 1.0), gh.FieldTheory((4, 4), Sphere(3, "rattle"), np.dot)],
     ids=repr,
 )
+@pytest.mark.slow
 def test_other_lattice_kernels_compile_for_sm_90(theory, nvrtc, sources):
     ask_for_every_kernel(theory)
     assert len(sources) > 10

@@ -46,6 +46,7 @@ def test_the_example_finds_the_flow_scale_of_su3():
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_example_prints_estimates_without_warnings(example, capsys, monkeypatch, prepare):
     prepare(example.read_text("utf-8"))
     monkeypatch.setattr("sys.argv", [example.name])

@@ -115,6 +115,7 @@ def test_exact_moments_of_the_default_method(name):
     check_moments(name, None)
 
 
+@pytest.mark.slow
 def test_trees_that_are_cut_short_or_take_coarse_steps_keep_the_distribution():
     run = check_moments("flat", gh.NUTS(step_size=1.1, max_depth=2), chains=192)
     assert run.stats["reached_max_depth"].mean() > 0.05
@@ -122,6 +123,7 @@ def test_trees_that_are_cut_short_or_take_coarse_steps_keep_the_distribution():
     assert "greatest tree depth" in str(run)
 
 
+@pytest.mark.slow
 def test_failed_solves_keep_the_distribution():
     run = check_moments("torus", gh.NUTS(step_size=0.5))
     assert (run.stats["failure"] > 0).mean() > 0.1
@@ -155,6 +157,7 @@ def test_a_density_with_a_wall(method, outside):
         gh.sample(target, draws=1, init=[-1.0], method=method)
 
 
+@pytest.mark.slow
 def test_no_step_size_makes_a_tree_miss_its_turn_on_a_gaussian():
     target = gh.Target(Euclidean(40), lambda q: q @ q / 2)
     for step in np.geomspace(0.1, 0.9, 25):

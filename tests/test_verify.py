@@ -357,6 +357,7 @@ CORRECT = {
 
 
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.slow
 def test_correct_samplers_pass(name):
     report = gh.verify(*CORRECT[name], seed=0)
     unsure = {key for key, check in report.checks.items() if not check.passed}

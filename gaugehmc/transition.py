@@ -69,7 +69,7 @@ class Transition:
     def _open(self, points: Array, uses_gpu: bool) -> None:
         target, count = self.target, len(points)
         device = open_device(self._device or ("cuda" if uses_gpu else "cpu"), self._threads)
-        method = target.completed(self._asked, count)
+        method = target.completed(self._asked)
         stays = uses_gpu and not isinstance(device, HostMemory)
         moves = method.moves(target.term_count)
         self._request = Request(device, count, self.seed, moves, {}, method, stays)

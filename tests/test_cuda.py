@@ -118,6 +118,15 @@ def test_whole_transitions_and_every_graph_feature_compile_for_sm_90(nvrtc, sour
     assert all("sm_90" in nvrtc(source) for source in sources)
 
 
+@pytest.mark.parametrize("method", [gh.HMC(mass=np.eye(6) + 0.1), gh.NUTS(mass=np.ones(6))])
+def test_tuned_samplers_over_long_data_compile_for_sm_90(method, nvrtc, sources, rng):
+    x, group = rng.normal(size=(500, 2)), rng.integers(2, 6, 500)
+    target = gh.Target(Euclidean(6), lambda q: np.sum(np.logaddexp(0, x @ q[:2] + q[group])))
+    gh.sample(target, draws=1, warmup=0, device="cuda", method=method)
+    assert "sweep_transition" in sources.values()
+    assert all("sm_90" in nvrtc(source) for source in sources)
+
+
 def test_a_trajectory_brings_back_one_small_transfer(emulated_gpu, monkeypatch):
     theory, method = gh.GaugeTheory((8, 8), SU(2), gh.Wilson(2.0)), gh.HMC(steps=1, length=1)
     transfers = {}

@@ -60,7 +60,7 @@ class LatticeTheory:
         """The same action on other extents, or with another drift."""
         raise NotImplementedError
 
-    def completed(self, method: Method | None, chains: int) -> Method:
+    def completed(self, method: Method | None) -> Method:
         method = method or HMC()
         if not isinstance(method, HMC):
             raise InputError("NUTS needs a Target: a lattice takes HMC(...)")

@@ -38,7 +38,9 @@ def overview(run: Run) -> dict[str, str]:
     if isinstance(method, NUTS):
         steps = f"NUTS with steps of {method.step_size:.3g}"
     else:
-        steps = f"{method.steps} steps" if method.steps else f"steps to {method.step_size:.3g}"
+        steps = (
+            f"{method.steps} steps" if method.steps else f"steps of up to {method.step_size:.3g}"
+        )
         steps += f", length {method.length:.4g}"
         steps += f" ± {method.jitter:.0%}" if method.jitter else ""
         steps += f", persistence {method.persistence:g}" if method.persistence else ""

@@ -182,7 +182,7 @@ class Model(Protocol):
     def identity(self) -> dict[str, Any] | None:
         """JSON that fixes the distribution, so that a run can be resumed; None if there is none."""
 
-    def completed(self, method: Method | None, chains: int) -> Method:
+    def completed(self, method: Method | None) -> Method:
         """The default method if there is none, with its integrator chosen."""
 
     def with_mass_of(self, method: Method) -> Model:
@@ -205,7 +205,7 @@ def blank_outcome(chains: int) -> Outcome:
 
 
 def checked_arguments(
-    target: Any, method: Any, observables: Any, seed: Any, chains: int = 1
+    target: Any, method: Any, observables: Any, seed: Any
 ) -> tuple[Method, Observables, int | None]:
     """Those that `sample` and `verify` share, with their defaults."""
     if isinstance(target, type) or not isinstance(target, Model):
@@ -222,7 +222,7 @@ def checked_arguments(
         if isinstance(observable, Compiled) and not observable.suits(target):
             raise InputError(f"the observable {name!r} has no meaning for {target}")
     seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
-    return target.completed(method, chains), observables, seed
+    return target.completed(method), observables, seed
 
 
 def require_manifold(manifold: Any) -> Manifold:

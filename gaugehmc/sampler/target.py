@@ -119,7 +119,7 @@ class Target:
             return self.system().potential(points)  # it uses something that only a trace has
         return np.sum(values, axis=1) - self.manifold.log_measure(points)
 
-    def completed(self, method: Method | None, chains: int) -> Method:
+    def completed(self, method: Method | None) -> Method:
         method = method or HMC()
         if isinstance(method.mass, Fourier):
             raise InputError("a Fourier mass needs a scalar field on a lattice")

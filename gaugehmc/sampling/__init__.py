@@ -74,7 +74,7 @@ def sample(
     heat_bath = method if isinstance(method, HeatBath) else None
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
     hmc, observables, seed = checked_arguments(
-        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed, chains
+        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed
     )
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     thermalise = whole_number("thermalise", thermalise, 0)

@@ -158,13 +158,16 @@ def test_a_run_that_keeps_being_stopped_equals_an_unbroken_one(
         np.testing.assert_array_equal(run.stats["delta_h"], whole.stats["delta_h"])
 
 
-def test_a_run_does_not_go_on_with_other_data(tmp_path):
-    data = np.arange(5.0)
-    target = gh.Target(Euclidean(1), lambda q: np.sum((q - data) ** 2))
-    gh.sample(target, draws=10, seed=1, out=tmp_path)
+@pytest.mark.parametrize("wall", [-np.inf, 40])
+def test_a_run_does_not_go_on_with_other_data(wall, tmp_path):
+    data = 50 + np.arange(5.0)
+    target = gh.Target(
+        Euclidean(1), lambda q: np.where(q[0] > wall, np.sum((q - data) ** 2), np.inf)
+    )
+    gh.sample(target, draws=10, seed=1, init=[50.0], out=tmp_path)
     data[3] += 1e-3
     with pytest.raises(gh.InputError, match="other data"):
-        gh.sample(target, draws=20, out=tmp_path)
+        gh.sample(target, draws=20, init=[50.0], out=tmp_path)
     assert len(gh.load(tmp_path).seconds) == 10
 
 

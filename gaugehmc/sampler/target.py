@@ -106,9 +106,9 @@ class Target:
         return self.manifold.project(points * (1 + 1e-3 * wobble))
 
     @np.errstate(all="ignore")
-    def readings(self, points: Array | None = None, uses_gpu: bool = False) -> Array:
+    def readings(self, uses_gpu: bool) -> Array:
         """The user's own functions at some points, as they are now and without tracing."""
-        points = self._probes if points is None else points
+        points = self._probes
         if not self.is_traced:
             system = self.system()
             return on_host(system.potential(on_gpu(points) if uses_gpu else points))

@@ -29,6 +29,7 @@ from manifolds.tracing import Array
 
 # Short enough for the progress bar and for Ctrl-C.
 _SECONDS_PER_BATCH = 0.1
+_FLOAT32_ROUNDING = 1e-6
 
 
 class Job:
@@ -63,6 +64,10 @@ class Job:
             init = init if state is None else state
         self._chains = chains = self._plan.start(self._request, init)
         chains.recall(memory)
+        if writer and earlier and isinstance(chains, PointChains) and len(earlier["seconds"]):
+            # The settings know a potential at generic points, where it may have no finite value.
+            latest = earlier["observables/potential"][-1]
+            writer.check_same_potential(chains.potential(), latest, _FLOAT32_ROUNDING)
         self._meters: list[Meter] = [] if self._plan.heat_bath else list(chains.meters())
         if isinstance(chains, GaugeChains):
             self._meters += chains.measurement_meters()

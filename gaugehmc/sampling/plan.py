@@ -72,9 +72,7 @@ class Plan:
             for i, wanted in enumerate(self.measurements):
                 measured[str(i)] = measurements.as_json(wanted, target.lattice)
         is_stored = start is not None
-        readings = (
-            target.readings(None, uses_gpu) if is_stored and isinstance(target, Target) else []
-        )
+        readings = target.readings(uses_gpu) if is_stored and isinstance(target, Target) else []
         return {
             "about": about,
             "physics": target.identity,

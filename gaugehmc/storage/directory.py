@@ -230,7 +230,10 @@ class RunWriter:
                     f"{self.path} holds a run with {key.removeprefix('physics.')} = "
                     f"{stored.get(key)!r}, not {wanted.get(key)!r}: choose another directory"
                 )
-        if not np.allclose(now, then, rtol=1e-11, atol=1e-11, equal_nan=True):
+        self.check_same_potential(now, then, 1e-11)
+
+    def check_same_potential(self, now: Array, then: Array, tolerance: float) -> None:
+        if not np.allclose(now, then, rtol=tolerance, atol=tolerance, equal_nan=True):
             raise InputError(
                 f"{self.path} holds a run of another potential, or of other data: "
                 "choose another directory"

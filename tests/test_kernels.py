@@ -175,7 +175,7 @@ def test_neighbours_on_cuda(chains, shape, cuda):
 def test_even_lattices_need_no_padding_and_no_gathers():
     layout = Layout(1, (6, 10, 4, 12), 8)
     assert layout.slots == layout.volume
-    assert (layout.neighbours([(1, 0, 0, -1), (0, -1, 1, 0)]).entries >= 0).all()
+    assert (layout.neighbours([((1, 0, 0, -1), None), ((0, -1, 1, 0), None)]).entries >= 0).all()
 
 
 def test_a_stencil_that_would_race_is_refused():

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,14 +48,16 @@ class Cpu(HostMemory):
         self, threads: int | None = None, lanes: int | None = None, copies: int = 1
     ) -> None:
         self.lanes, self.copies = lanes or native.host().lanes, copies
+        self.single_lanes = 2 * self.lanes
         self._team = Team(threads or usable_cores())
         self._queue: list[bytes] = []
         self._owners: list[Any] = []
-        self._work = self._most_blocks = 0
+        self._work = self._most_blocks = self._flushes = 0
 
     def flush(self) -> None:
         if not self._queue:
             return
+        self._flushes += 1
         queue, owners, work = self._queue, self._owners, self._work
         cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + len(queue) * _WORK_TO_SHARE_A_LAUNCH
         threads = min(self._team.size, self._most_blocks, max(work // cost_of_a_thread, 1))
@@ -63,6 +65,18 @@ class Cpu(HostMemory):
         self._team.run(b"".join(queue), len(queue), threads, owners)
 
     wait = flush
+
+    def repeat(self, count: int, launches: Callable[[], None]) -> None:
+        """Copies them within the queue, which takes no time in Python."""
+        while count > 0:
+            first, work, flushes = len(self._queue), self._work, self._flushes
+            launches()
+            count -= 1
+            if flushes == self._flushes:
+                copies = min(count, (_MAX_QUEUED_WORK - self._work) // max(self._work - work, 1))
+                self._queue += self._queue[first:] * copies
+                self._work += (self._work - work) * copies
+                count -= copies
 
     def for_chains(self, chains: int) -> Cpu:
         """With lanes no wider than it takes to give each thread a block of single points."""
@@ -80,7 +94,7 @@ class Cpu(HostMemory):
         # The one count misses the turns of loops, and the other what a function expands to.
         block_work = max(body.size, traced.body.operations.total()) + len(body.inputs)
         footprint = sum(fields[name].array.nbytes for name in stencil.field_names)
-        ir = kernel_ir(kernel, self.lanes, footprint > _CACHED_BYTES)
+        ir = kernel_ir(kernel, footprint > _CACHED_BYTES)
         return functools.partial(self._bind, kernel, _load(ir), block_work)
 
     def _bind(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def _cupy_with_a_card() -> Any:
 
 
 class Cuda:
-    lanes = WARP
+    lanes = single_lanes = WARP
     memory_name = "GPU memory"
 
     def __init__(self) -> None:
@@ -71,6 +71,10 @@ class Cuda:
 
     def wait(self) -> None:
         self._cupy.cuda.runtime.deviceSynchronize()
+
+    def repeat(self, count: int, launches: Callable[[], None]) -> None:
+        for _ in range(count):
+            launches()
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

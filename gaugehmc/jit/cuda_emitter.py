@@ -66,8 +66,10 @@ def _literal(node: Node) -> str:
 class _Emitter(Walker):
     """The body of one function. Values are C expressions without side effects."""
 
-    def __init__(self, definitions: list[str], subroutines: dict[Subroutine, str]) -> None:
-        self.definitions, self.subroutines = definitions, subroutines
+    def __init__(
+        self, definitions: list[str], subroutines: dict[Subroutine, str], is_single: bool = False
+    ) -> None:
+        self.definitions, self.subroutines, self.is_single = definitions, subroutines, is_single
         self.arrays: list[str] = []
         self.lines: list[str] = []
         self._numbers = itertools.count()
@@ -77,8 +79,15 @@ class _Emitter(Walker):
 
     def emit(self, kind: Kind, expression: str) -> str:
         name = self.name()
-        self.lines.append(f"{_TYPES[kind]} {name} = {expression};")
+        declared = "float" if self.is_single and kind is Kind.REAL else _TYPES[kind]
+        self.lines.append(f"{declared} {name} = {expression};")
         return name
+
+    def computed(self, kind: Kind, expression: str) -> str:
+        """A number from outside, in the precision of this function."""
+        if kind is not Kind.REAL:
+            return expression
+        return f"({'float' if self.is_single else 'double'}){expression}"
 
     def run(self, subroutine: Subroutine, args: Sequence[str]) -> list[str]:
         return self.walk(subroutine.outputs, dict(zip(subroutine.arguments, args, strict=True)))
@@ -87,14 +96,14 @@ class _Emitter(Walker):
         self.definitions.append("\n".join([f"{signature} {{", *self.arrays, *self.lines, "}"]))
 
     def on_constant(self, node: Node) -> str:
-        return _literal(node)
+        return self.computed(node.kind, _literal(node))
 
     def primitive(self, node: Node, *args: str) -> str:
         if node.kind is Kind.INT and node.op in _WRAPPING:
             args = tuple(f"(unsigned long long){arg}" for arg in args)
         if node.op in _EXPRESSIONS:
             return self.emit(node.kind, _EXPRESSIONS[node.op].format(*args))
-        return self.emit(node.kind, f"{node.op}({', '.join(args)})")
+        return self.emit(node.kind, f"{node.op}{'f' * self.is_single}({', '.join(args)})")
 
     def _array(self, element: str, size: int) -> str:
         name = self.name()
@@ -153,7 +162,7 @@ class _Emitter(Walker):
             else "slot"
         )
         slot, address, field = self.emit(Kind.INT, slot), self.name(), operand.field
-        element = _TYPES[operand.kind]
+        element = "float" if operand.dtype == np.float32 else _TYPES[operand.kind]
         self.lines.append(
             f"{element}* {address} = ({element}*)field{field} + ({slot} & {WARP - 1})"
             f" + (({slot} >> {WARP.bit_length() - 1}) * stride{field} + row[{2 * place}]) * {WARP};"
@@ -178,7 +187,7 @@ def kernel_name(kernel: Kernel) -> str:
 
 
 def kernel_source(kernel: Kernel) -> str:
-    out = _Emitter([_PREAMBLE], {})
+    out = _Emitter([_PREAMBLE], {}, kernel.is_single)
     out.lines += [
         "const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
         "if (thread >= slots) return;",
@@ -188,14 +197,19 @@ def kernel_source(kernel: Kernel) -> str:
         "#pragma unroll 1",
         f"for (; row_count > 0; --row_count, row += {kernel.row_words}) {{",
     ]
-    args = [x for place, operand in enumerate(kernel.reads) for x in out.locate(place, operand)]
+    args = [
+        out.computed(operand.kind, number)
+        for place, operand in enumerate(kernel.reads)
+        for number in out.locate(place, operand)
+    ]
     for word, kind in enumerate(kernel.constants, kernel.row_words - len(kernel.constants)):
         value = f"__longlong_as_double(row[{word}])" if kind is Kind.REAL else f"row[{word}]"
         args.append(out.emit(kind, value))
     names = [f"parameter{i}" for i in range(len(kernel.argument_kinds))]
+    args += map(out.computed, kernel.argument_kinds, names)
     # Every load comes before any store, since a stencil may write what it reads.
     kinds = [node.kind for node in kernel.body.outputs]
-    results = iter(list(map(out.emit, kinds, out.run(kernel.body, args + names))))
+    results = iter(list(map(out.emit, kinds, out.run(kernel.body, args))))
     for place, operand in enumerate(kernel.writes, len(kernel.reads)):
         out.lines += [f"{target} = {next(results)};" for target in out.locate(place, operand)]
     out.lines.append("}")

@@ -21,6 +21,8 @@ class Device(Protocol):
     """Runs stencils in the order in which they are launched, though maybe not at once."""
 
     lanes: int
+    single_lanes: int
+    """The lanes that suit fields of float32."""
     memory_name: str
 
     def free_memory(self) -> int:
@@ -37,6 +39,9 @@ class Device(Protocol):
 
     def wait(self) -> None:
         """Return when what was launched is done."""
+
+    def repeat(self, count: int, launches: Callable[[], None]) -> None:
+        """The launches of a function that does nothing else, so many times over."""
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,12 +40,16 @@ class HostMemory:
 
 
 class Direct(HostMemory):
-    lanes = 1
+    lanes = single_lanes = 1
 
     def flush(self) -> None:
         """Launches have already run."""
 
     wait = flush
+
+    def repeat(self, count: int, launches: Callable[[], None]) -> None:
+        for _ in range(count):
+            launches()
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
@@ -54,7 +58,7 @@ class Direct(HostMemory):
 
 
 def _bind(stencil: Stencil, fields: Mapping[str, Field], neighbours: Neighbours) -> Launch:
-    sites = dict(zip(stencil.offsets, neighbours.entries.T, strict=True))
+    sites = dict(zip(stencil.reaches, neighbours.entries.T, strict=True))
 
     @np.errstate(all="ignore")
     def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
@@ -63,10 +67,11 @@ def _bind(stencil: Stencil, fields: Mapping[str, Field], neighbours: Neighbours)
 
         def index(at: At) -> tuple[Any, ...]:
             start = named[at.field].starts[at.element]
-            return sites.get(at.offset, sites[()]), slice(start, start + at.codec(named).size), 0
+            return sites[at.reach], slice(start, start + at.codec(named).size), 0
 
         for row in stencil.rows[:rows]:
             packed = [named[at.field].array[index(at)] for at in row.reads]
+            packed = [x.astype(float) if x.dtype == np.float32 else x for x in packed]
             results = stencil.evaluate(named, packed, [*row.constants, *extras])
             for at, result in zip(row.writes, results, strict=True):
                 named[at.field].array[index(at)] = result

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gaugehmc.jit.layout import Layout
 from manifolds.tracing import Array, Spec
 
 
@@ -20,7 +21,10 @@ def _same(value: Array) -> Array:
 
 @dataclass(frozen=True)
 class Codec:
-    """How a value is stored as `size` 64-bit numbers. Both maps take leading batch axes."""
+    """How a value is stored as `size` numbers. Both maps take leading batch axes.
+
+    The numbers are float64, int64 or float32. A kernel that writes only float32 computes in it.
+    """
 
     size: int
     pack: Callable[[Array], Array] = _same
@@ -28,9 +32,9 @@ class Codec:
     dtype: Any = np.float64
 
 
-def plain_codec(spec: Spec) -> Codec:
+def plain_codec(spec: Spec, dtype: Any = np.float64) -> Codec:
     """Every entry of a real or complex array."""
-    return Codec(spec.size, spec.to_reals, spec.from_reals)
+    return Codec(spec.size, spec.to_reals, spec.from_reals, dtype)
 
 
 class Buffer:
@@ -49,10 +53,10 @@ class Buffer:
 class Field:
     """One value for each codec at every site, as a device array (block, number, lane)."""
 
-    def __init__(self, codecs: Sequence[Codec], buffer: Buffer, blocks: int, lanes: int) -> None:
-        self.codecs, self.buffer = tuple(codecs), buffer
+    def __init__(self, codecs: Sequence[Codec], buffer: Buffer, layout: Layout) -> None:
+        self.codecs, self.buffer, self.layout = tuple(codecs), buffer, layout
         *self.starts, self.numbers = itertools.accumulate((c.size for c in codecs), initial=0)
-        self._shape = (blocks, self.numbers, lanes)
+        self._shape = (layout.blocks, self.numbers, layout.lanes)
         buffer.size = max(buffer.size, math.prod(self._shape))
 
     @functools.cached_property
@@ -72,5 +76,4 @@ class Field:
 
     def seen_through(self, codec: Codec) -> Field:
         """The same numbers, as elements of another codec."""
-        blocks, numbers, lanes = self._shape
-        return Field([codec] * (numbers // codec.size), self.buffer, blocks, lanes)
+        return Field([codec] * (self.numbers // codec.size), self.buffer, self.layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -42,11 +43,11 @@ class Sweep:
     def launch(self, parameters: Sequence[Any], fields: Mapping[str, Field], rows: int) -> None:
         """Run the first `rows` rows only."""
         if self._launch is None:
-            stencil = self._stencil
+            stencil = self._stencil.seen_from(self._layout, fields)
             signature = stencil.signature(fields, parameters)
             if signature not in self._programs:
                 self._programs[signature] = self._device.compile(stencil, fields, parameters)
-            neighbours = self._layout.neighbours(stencil.offsets, self._blocks)
+            neighbours = self._layout.neighbours(stencil.reaches, self._blocks)
             self._launch = self._programs[signature](stencil, fields, neighbours)
         assert rows <= self._rows
         self._launch([fields[name] for name in self._names], parameters, rows)
@@ -62,6 +63,14 @@ class Grid:
         self._buffers: list[Buffer] = []
         self._shared: dict[str, Buffer] = {}
 
+    def on(self, layout: Layout) -> Grid:
+        """The same chains in another layout. Kernels and the count of memory are shared."""
+        other = copy.copy(self)
+        other.layout = layout
+        for name in ("positions", "_site_maps"):
+            vars(other).pop(name, None)
+        return other
+
     def field(self, codecs: Codec | Sequence[Codec], elements: int = 1, shared: str = "") -> Field:
         """It takes no memory until it is used. Fields that share a name overwrite one another."""
         codecs = [codecs] * elements if isinstance(codecs, Codec) else codecs
@@ -71,12 +80,12 @@ class Grid:
             self._buffers.append(buffer)
         if shared:
             self._shared[shared] = buffer
-        return Field(codecs, buffer, self.layout.blocks, self.layout.lanes)
+        return Field(codecs, buffer, self.layout)
 
     def check_memory(self) -> None:
         """Refuse, before they are used, fields that will not fit."""
         layout, free = self.layout, self.device.free_memory()
-        needed = 8 * sum(buffer.size for buffer in self._buffers if buffer.memory is None)
+        needed = sum(x.size * np.dtype(x.dtype).itemsize for x in self._buffers if x.memory is None)
         needed += layout.slots * _OVERHEAD_BYTES_PER_SLOT
         chains = f"{layout.chains} chain{'s' * (layout.chains > 1)}"
         what = (
@@ -129,7 +138,7 @@ class Grid:
             packed = self.device.to_host(field.array[blocks, :numbers]).swapaxes(1, 2)[is_real]
             piece = codec.unpack(packed.reshape(len(packed), -1, codec.size))
             if values is None:
-                values = np.empty((layout.chains * layout.volume, *piece.shape[1:]), piece.dtype)
+                values = np.zeros((layout.chains * layout.volume, *piece.shape[1:]), piece.dtype)
             values[layout.sites[blocks][is_real]] = piece
         assert values is not None
         return values.reshape(layout.chains, *layout.shape, *values.shape[1:])
@@ -172,7 +181,7 @@ class Grid:
         With `by_slice` the last axis is not summed over, and the result is (chain, slice·number).
         """
         self.device.flush()
-        layout, numbers = self.layout, field.numbers
+        layout, numbers = field.layout, field.numbers
         (chain_blocks, *box), chain_lanes = layout.box, layout.cuts[0]
         slice_blocks, slice_lanes = (box.pop(), layout.cuts[-1]) if by_slice else (1, 1)
         other_lanes = layout.lanes // (chain_lanes * slice_lanes)

@@ -14,6 +14,10 @@ from manifolds.tracing import Data, Spec, Tracer, graph
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node
 
+# The other functions are built from the bits of a float64.
+_IN_SINGLE_PRECISION = {"constant", "copy", "add", "sub", "mul", "div", "neg", "fma", "select"}
+_IN_SINGLE_PRECISION |= {"lt", "le", "eq", "ne"}
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -21,8 +25,14 @@ class Operand:
 
     field: int
     size: int
-    kind: Kind
+    dtype: np.dtype[Any]
+    lanes: int
+    """Those of its field's layout."""
     shifted: bool
+
+    @property
+    def kind(self) -> Kind:
+        return Spec((), self.dtype).kind
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,15 @@ class Kernel:
     constants: Sequence[Kind]
     parameters: Sequence[Kind]
     body: Subroutine
+
+    @property
+    def lanes(self) -> int:
+        return self.writes[0].lanes
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it computes in float32."""
+        return all(operand.dtype == np.float32 for operand in self.writes)
 
     @property
     def row_words(self) -> int:
@@ -65,7 +84,13 @@ def trace_kernel(
         return Spec((at.codec(fields).size,), at.codec(fields).dtype)
 
     operands = [
-        Operand(names.index(at.field), spec(at).size, spec(at).kind, shifted)
+        Operand(
+            names.index(at.field),
+            spec(at).size,
+            np.dtype(spec(at).dtype),
+            fields[at.field].layout.lanes,
+            shifted,
+        )
         for at, shifted in zip(row.places, stencil.shifted, strict=True)
     ]
     examples = [*row.constants, *parameters]
@@ -79,7 +104,7 @@ def trace_kernel(
         results = stencil.evaluate(fields, [Tracer(nodes) for nodes in numbers], extras)
         outputs = [n for at, x in zip(row.writes, results, strict=True) for n in spec(at).nodes(x)]
     kinds = [node.kind for node in uniforms]
-    return Kernel(
+    kernel = Kernel(
         name="".join(filter(str.isalnum, ascii(stencil.formula.__name__))),
         fields=len(names),
         reads=operands[: len(row.reads)],
@@ -88,3 +113,6 @@ def trace_kernel(
         parameters=kinds[len(row.constants) :],
         body=Subroutine([node for nodes in numbers for node in nodes] + uniforms, outputs),
     )
+    if kernel.is_single and (others := kernel.body.operations.keys() - _IN_SINGLE_PRECISION):
+        raise ValueError(f"a kernel that writes only float32 cannot hold {sorted(others)}")
+    return kernel

@@ -4,6 +4,8 @@ Storage is a row of blocks, each with one site in every lane. The grid (chains, 
 as many equal boxes as there are lanes, so the sites of a block lie at the same place in their boxes
 and their neighbours again form a block. Only at the face of a box do the lanes change places.
 Extents that do not divide are padded. A slot is `block * lanes + lane`.
+
+One lattice may have several layouts, and a stencil on one can read the fields of another.
 """
 
 from __future__ import annotations
@@ -12,21 +14,25 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Offset = tuple[int, ...]
 
+Reach: TypeAlias = "tuple[Offset, Layout | None]"
+"""Where a stencil reads: at an offset, in another layout or (for None) in its own."""
+
+HERE: Reach = ((), None)
 MAX_SLOTS = 2**31 - 1
 
 
 class Neighbours(NamedTuple):
-    """For each block and offset, where the lanes find their neighbours.
+    """For each block and reach, where the lanes find their neighbours.
 
     An entry e ≥ 0 sends each lane to slot `e ^ lane`; an entry e < 0, to `irregular[~e, lane]`.
-    A kernel runs on the blocks that the table lists, whose first offset is zero.
+    A kernel runs on the blocks that the table lists, whose first reach is `HERE`.
     """
 
     entries: NDArray[np.int32]
@@ -58,12 +64,18 @@ class Layout:
     def __init__(self, chains: int, shape: Sequence[int], lanes: int) -> None:
         self.chains, self.shape, self.lanes = chains, tuple(shape), lanes
         self.volume = math.prod(shape)
-        self._extents = (chains, *shape)
-        self.cuts = _best_cuts(self._extents, lanes)
-        self.box = tuple(-(-n // cut) for n, cut in zip(self._extents, self.cuts, strict=True))
+        self._cut_up((chains, *shape))
+
+    def _cut_up(self, extents: tuple[int, ...]) -> None:
+        self._extents, self.cuts = extents, _best_cuts(extents, self.lanes)
+        self.box = tuple(-(-n // cut) for n, cut in zip(extents, self.cuts, strict=True))
         self.blocks = math.prod(self.box)
-        self.slots = self.blocks * lanes
-        self._columns: dict[Offset, Neighbours] = {}
+        self.slots = self.blocks * self.lanes
+        self.is_padded = self.slots > math.prod(extents)
+        self._columns: dict[Reach, Neighbours] = {}
+
+    def _site_numbers(self) -> NDArray[np.int32]:
+        return np.arange(self.chains * self.volume, dtype=np.int32)
 
     def _by_slot(self, values: NDArray[np.generic], mode: str) -> NDArray[np.generic]:
         """One value for each site, padded and put in the order (block, lane)."""
@@ -79,8 +91,7 @@ class Layout:
     @functools.cached_property
     def sites(self) -> NDArray[np.int32]:
         """`chain * volume + site` of each (block, lane). Padding repeats the nearest real site."""
-        numbers = np.arange(self.chains * self.volume, dtype=np.int32)
-        return self._by_slot(numbers, "edge").astype(np.int32, copy=False)
+        return self._by_slot(self._site_numbers(), "edge").astype(np.int32, copy=False)
 
     @functools.cached_property
     def is_real(self) -> NDArray[np.bool_]:
@@ -89,26 +100,34 @@ class Layout:
 
     @functools.cached_property
     def slot_of_site(self) -> NDArray[np.int32]:
-        slots = np.empty(self.chains * self.volume, np.int32)
+        """Slot 0 stands in for any site that this layout does not hold."""
+        slots = np.zeros(self.chains * self.volume, np.int32)
         slots[self.sites[self.is_real]] = np.flatnonzero(self.is_real)
         return slots
 
-    def neighbour_slots(self, offset: Offset) -> NDArray[np.int32]:
-        """The slot of site + offset, for each (block, lane). The boundary conditions are here."""
-        slots = self.slot_of_site.reshape(self._extents)
+    def neighbour_slots(self, offset: Offset, source: Layout) -> NDArray[np.int32]:
+        """The slot of site + offset in `source`, for each (block, lane)."""
+        return source.slots_seen_from(self, offset)
+
+    def slots_seen_from(self, reader: Layout, offset: Offset) -> NDArray[np.int32]:
+        """The boundary conditions are here."""
+        slots = self.slot_of_site.reshape(self.chains, *self.shape)
         for axis, step in enumerate(offset, start=1):
             slots = np.roll(slots, -step, axis) if step else slots
-        return slots.ravel()[self.sites]
+        return slots.ravel()[reader.sites]
 
-    def _column(self, offset: Offset) -> Neighbours:
-        if offset not in self._columns:
-            slots = self.neighbour_slots(offset)
+    def _column(self, reach: Reach) -> Neighbours:
+        if reach not in self._columns:
+            offset, source = reach[0], reach[1] or self
+            slots = np.arange(self.slots, dtype=np.int32).reshape(-1, self.lanes)
+            slots = slots if reach == HERE else self.neighbour_slots(offset, source)
             lanes = np.arange(self.lanes, dtype=np.int32)
             odd_ones = ((slots != slots[:, :1] ^ lanes) & self.is_real).any(axis=1)
+            odd_ones |= source.lanes != self.lanes
             entries = slots[:, 0].copy()
             entries[odd_ones] = ~np.arange(odd_ones.sum())
-            self._columns[offset] = Neighbours(entries, slots[odd_ones])
-        return self._columns[offset]
+            self._columns[reach] = Neighbours(entries, slots[odd_ones])
+        return self._columns[reach]
 
     def blocks_of(self, where: NDArray[np.bool_]) -> NDArray[np.intp]:
         """Those that hold any site at which `where`, of the grid's shape, is true."""
@@ -116,9 +135,9 @@ class Layout:
             self._by_slot(np.broadcast_to(where, self._extents), "constant").any(1)
         )
 
-    def neighbours(self, offsets: Sequence[Offset], blocks: Any = slice(None)) -> Neighbours:
+    def neighbours(self, reaches: Sequence[Reach], blocks: Any = slice(None)) -> Neighbours:
         entries, irregular = [], [np.zeros((1, self.lanes), np.int32)]
-        for column in map(self._column, offsets):
+        for column in map(self._column, reaches):
             own = column.entries[blocks].copy()
             odd_ones = own < 0
             rows = column.irregular[~own[odd_ones]]
@@ -126,3 +145,50 @@ class Layout:
             entries.append(own)
             irregular.append(rows)
         return Neighbours(np.stack(entries, axis=1), np.concatenate(irregular))
+
+
+class Checkerboard(Layout):
+    """The sites of one parity, on a lattice whose extents are all even.
+
+    The shortest axis is halved: its coordinate is x = 2i + parity + Σ s(y), summed over the other
+    coordinates. With s(y) = y mod 2, boxes of odd length would put sites of different parity in one
+    block. Along such an axis s(y) = y, which shears the lattice and keeps the lanes in step.
+    """
+
+    def __init__(self, chains: int, shape: Sequence[int], lanes: int, parity: int) -> None:
+        self.chains, self.shape, self.lanes = chains, tuple(shape), lanes
+        self.volume, self._parity = math.prod(shape), parity
+        self._axis = min(reversed(range(len(shape))), key=self.shape.__getitem__)
+        self._cut_up((chains, *(n // 2 if a == self._axis else n for a, n in enumerate(shape))))
+
+    def _site_numbers(self) -> NDArray[np.int32]:
+        chain, *x = np.indices(self._extents, np.int32, sparse=True)
+        halved, x[self._axis] = x[self._axis], np.zeros(1, np.int32)
+        shear = sum(y if extent % 4 else y % 2 for y, extent in zip(x, self.shape, strict=True))
+        x[self._axis] = (2 * halved + self._parity + shear) % self.shape[self._axis]
+        return np.ravel_multi_index((chain, *x), (self.chains, *self.shape)).astype(np.int32)
+
+
+class Folded(Layout):
+    """The blocks of a layout, merged until each lane of a chain has `remaining` of them.
+
+    Its offset (k, j) is the k-th of the blocks that merge into one, with lanes exchanged by `^ j`.
+    The layout's own sites all read the block that they merge into.
+    """
+
+    def __init__(self, layout: Layout, remaining: int) -> None:
+        self.chains, self.shape, self.lanes, self.volume = layout.chains, (), layout.lanes, 1
+        self.blocks = layout.box[0] * remaining
+        self.slots, self._columns = self.blocks * self.lanes, {}
+        lane_groups = np.arange(self.lanes) * layout.cuts[0] // self.lanes
+        chains = lane_groups * layout.box[0] + np.arange(self.blocks)[:, None] // remaining
+        self.sites, self.is_real = np.minimum(chains, self.chains - 1), chains < self.chains
+
+    def neighbour_slots(self, offset: Offset, source: Layout) -> NDArray[np.int32]:
+        block, exchange = offset or (0, 0)
+        blocks = np.arange(block, source.blocks, source.blocks // self.blocks, dtype=np.int32)
+        return blocks[:, None] * self.lanes + (np.arange(self.lanes, dtype=np.int32) ^ exchange)
+
+    def slots_seen_from(self, reader: Layout, offset: Offset) -> NDArray[np.int32]:
+        slots = np.arange(self.slots, dtype=np.int32).reshape(-1, self.lanes)
+        return slots.repeat(reader.blocks // self.blocks, axis=0)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gaugehmc.jit.spreading import Spread
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import LIBRARY_FUNCTIONS, Kind, Node, TraceError
@@ -48,6 +50,8 @@ class Stored:
     pointer: str
     index: int
     kind: Kind
+    element: str = ""
+    """The type of its numbers, if that is not the one that the kernel computes in."""
     register: str = ""
     loaded_in: str = ""
 
@@ -55,8 +59,10 @@ class Stored:
 class Module:
     """The functions of one kernel, and the declarations that they need."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, is_single: bool = False) -> None:
         self.lanes = self.widest = lanes
+        self.is_single = is_single
+        self.types = SCALAR_TYPES | ({Kind.REAL: "float"} if is_single else {})
         self.stack_bytes = 0
         self.definitions: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -98,15 +104,21 @@ class Emitter(Walker):
 
     @property
     def alignment(self) -> int:
-        return 8 * self.lanes
+        return (4 if self.module.is_single else 8) * self.lanes
 
     @property
     def reals(self) -> str:
         return self.type(Kind.REAL)
 
     def type(self, kind: Kind, varying: bool = True) -> str:
-        is_vector = varying and kind <= Kind.REAL
-        return f"<{self.lanes} x {SCALAR_TYPES[kind]}>" if is_vector else SCALAR_TYPES[kind]
+        scalar = self.module.types[kind]
+        return f"<{self.lanes} x {scalar}>" if varying and kind <= Kind.REAL else scalar
+
+    def converted(self, value: str, given: str, wanted: str) -> str:
+        """Between float and double, or vectors of them."""
+        if given == wanted:
+            return value
+        return self.emit(f"{'fpext' if 'float' in given else 'fptrunc'} {given} {value} to {wanted}")
 
     def emit(self, instruction: str) -> str:
         register = f"%v{next(self._numbers)}"
@@ -142,22 +154,30 @@ class Emitter(Walker):
     def element(self, pointer: str, index: Any, of: str = "") -> str:
         return self.emit(f"getelementptr {of or self.reals}, ptr {pointer}, i64 {index}")
 
-    def load(self, pointer: str, index: Any, kind: Kind) -> str:
-        address = self.element(pointer, index)
-        return self.emit(f"load {self.type(kind)}, ptr {address}, align {self.alignment}")
+    def _in_memory(self, pointer: str, index: Any, kind: Kind, element: str) -> tuple[str, str]:
+        """The type of a stored vector, and the words that say where it is."""
+        vector = f"<{self.lanes} x {element}>" if element else self.type(kind)
+        alignment = (4 if element == "float" else 8) * self.lanes if element else self.alignment
+        address = self.element(pointer, index, vector if element else "")
+        return vector, f"ptr {address}, align {min(alignment, _WIDEST_VECTOR_BYTES)}"
 
-    def store_all(self, pointer: str, values: Sequence[Any], kinds: Sequence[Kind]) -> None:
+    def load(self, pointer: str, index: Any, kind: Kind, element: str = "") -> str:
+        vector, place = self._in_memory(pointer, index, kind, element)
+        return self.converted(self.emit(f"load {vector}, {place}"), vector, self.type(kind))
+
+    def store_all(
+        self, pointer: str, values: Sequence[Any], kinds: Sequence[Kind], element: str = ""
+    ) -> None:
         for i, (value, kind) in enumerate(zip(values, kinds, strict=True)):
-            stored, address = self.use(value), self.element(pointer, i)
-            self.lines.append(
-                f"store {self.type(kind)} {stored}, ptr {address}, align {self.alignment}"
-            )
+            vector, place = self._in_memory(pointer, i, kind, element)
+            stored = self.converted(self.use(value), self.type(kind), vector)
+            self.lines.append(f"store {vector} {stored}, {place}")
 
     def use(self, value: Value | Stored, varying: bool = True) -> str:
         if isinstance(value, Value):
             return value.vector if varying else value.scalar
         if value.loaded_in != self.block:
-            value.register = self.load(value.pointer, value.index, value.kind)
+            value.register = self.load(value.pointer, value.index, value.kind, value.element)
             value.loaded_in = self.block
         return value.register
 
@@ -165,7 +185,7 @@ class Emitter(Walker):
         if kind > Kind.REAL:
             return Value(scalar, scalar)
         vector = self.type(kind)
-        first = self.emit(f"insertelement {vector} poison, {SCALAR_TYPES[kind]} {scalar}, i32 0")
+        first = self.emit(f"insertelement {vector} poison, {self.type(kind, False)} {scalar}, i32 0")
         mask = f"<{self.lanes} x i32> zeroinitializer"
         return Value(self.emit(f"shufflevector {vector} {first}, {vector} poison, {mask}"), scalar)
 
@@ -178,8 +198,9 @@ class Emitter(Walker):
 
     def on_constant(self, node: Node) -> Value:
         is_real = node.kind is Kind.REAL
-        text = "0x" + struct.pack(">d", node.attr).hex() if is_real else str(node.attr).lower()
-        return Value(f"splat ({SCALAR_TYPES[node.kind]} {text})", text)
+        number = np.float32(node.attr) if self.module.is_single else node.attr
+        text = "0x" + struct.pack(">d", number).hex() if is_real else str(node.attr).lower()
+        return Value(f"splat ({self.type(node.kind, False)} {text})", text)
 
     def primitive(self, node: Node, *args: Any) -> Value:
         operands = [
@@ -198,7 +219,8 @@ class Emitter(Walker):
         if op in LIBRARY_FUNCTIONS:
             return self.call(result, op, *operands)
         if op in _INTRINSICS:
-            return self.call(result, f"llvm.{op}.{width}f64", *operands)
+            bits = 32 if self.module.is_single else 64
+            return self.call(result, f"llvm.{op}.{width}f{bits}", *operands)
         if op == "select":
             return "select " + ", ".join(map(" ".join, operands))
         if op == "neg":

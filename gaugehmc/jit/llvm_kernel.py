@@ -7,8 +7,11 @@ field's address and its numbers for each site; then the parameters and the data.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
+
+import numpy as np
 
 from gaugehmc.jit.kernel import Kernel, Operand
 from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module, Stored, Value
@@ -21,47 +24,61 @@ _CACHE_LINE = 64
 _PREFETCHED_SIZES = range(3, 65)
 
 
-def _define_reorder(module: Module) -> None:
+def _element(operand: Operand) -> str:
+    return "float" if operand.dtype == np.float32 else SCALAR_TYPES[operand.kind]
+
+
+def _define_reorder(kernel_module: Module, element: str, source_lanes: int) -> None:
     """Copies a neighbour whose lanes are out of place into a buffer, where they are in place."""
-    out, lanes = Emitter(module), module.lanes
+    out, lanes = Emitter(kernel_module), kernel_module.lanes
+    vector = f"<{lanes} x {element}>"
 
     def copy_each(fetch: Any) -> None:
         def turn(i: str, _: list[str]) -> None:
-            out.store_all(out.element("%buffer", i), [Value(fetch(i))], [Kind.REAL])
+            target = out.element("%buffer", i, vector)
+            out.lines.append(f"store {vector} {fetch(i)}, ptr {target}, align 4")
 
         out.counted_loop(0, "%size", turn)
         out.lines.append("br label %done")
 
-    def block_of(slot: str) -> str:
-        block = out.emit(f"lshr i64 {slot}, {lanes.bit_length() - 1}")
-        return out.element("%field", out.emit(f"mul i64 {block}, %stride"))
+    def vector_at(start: str, index: str) -> str:
+        return out.element(start, index, f"<{source_lanes} x {element}>")
 
-    source = block_of("%entry.slot")
-    pattern = out.emit(f"and i64 %entry.slot, {lanes - 1 - 2**63}")
-    cases = " ".join(f"i64 {swap}, label %swap{swap}" for swap in range(1, lanes))
-    out.lines.append(f"switch i64 {pattern}, label %gather [{cases}]")
-    for swap in range(1, lanes):
-        out.enter(f"swap{swap}")
+    def block_of(slot: str) -> str:
+        block = out.emit(f"lshr i64 {slot}, {source_lanes.bit_length() - 1}")
+        return vector_at("%field", out.emit(f"mul i64 {block}, %stride"))
+
+    def exchanged(swap: int, i: str) -> str:
         order = f"<{lanes} x i32> <{', '.join(f'i32 {lane ^ swap}' for lane in range(lanes))}>"
-        copy_each(
-            lambda i, order=order: out.emit(
-                f"shufflevector {out.reals} {out.load(source, i, Kind.REAL)}, "
-                f"{out.reals} poison, {order}"
-            )
-        )
+        loaded = out.emit(f"load {vector}, ptr {vector_at(source, i)}, align 4")
+        return out.emit(f"shufflevector {vector} {loaded}, {vector} poison, {order}")
+
+    def gathered(i: str) -> str:
+        result = "poison"
+        for lane, start in enumerate(starts):
+            number = out.emit(f"load {element}, ptr {vector_at(start, i)}")
+            result = out.emit(f"insertelement {vector} {result}, {element} {number}, i32 {lane}")
+        return result
+
+    source, swaps = block_of("%entry.slot"), range(1, lanes if source_lanes == lanes else 0)
+    pattern = out.emit(f"and i64 %entry.slot, {lanes - 1 - 2**63}")
+    cases = " ".join(f"i64 {swap}, label %swap{swap}" for swap in swaps)
+    out.lines.append(f"switch i64 {pattern}, label %gather [{cases}]")
+    for swap in swaps:
+        out.enter(f"swap{swap}")
+        copy_each(functools.partial(exchanged, swap))
     out.enter("gather")
     slots = out.element("%irregular", out.emit("xor i64 %entry.slot, -1"), f"[{lanes} x i32]")
     starts = []
     for lane in range(lanes):
         slot = _load_index(out, slots, lane)
-        starts.append(
-            out.element(block_of(slot), out.emit(f"and i64 {slot}, {lanes - 1}"), "double")
-        )
-    copy_each(lambda i: out.gather([out.element(start, i) for start in starts]))
+        within = out.emit(f"and i64 {slot}, {source_lanes - 1}")
+        starts.append(out.element(block_of(slot), within, element))
+    copy_each(gathered)
     out.enter("done")
     out.finish(
-        "internal void @reorder(ptr %buffer, ptr %field, i64 %stride, i64 %size, "
-        "i64 %entry.slot, ptr %irregular)"
+        f"internal void @reorder.{element}.{source_lanes}(ptr %buffer, ptr %field, i64 %stride, "
+        "i64 %size, i64 %entry.slot, ptr %irregular)"
     )
 
 
@@ -86,20 +103,21 @@ class _KernelEmitter(Emitter):
         self.parameters = [self.uniform(argument(kind), kind) for kind in kernel.argument_kinds]
 
     def _word(self, table: str, index: int, kind: Kind = Kind.INT) -> str:
-        return self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
+        word = self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
+        return self.converted(word, SCALAR_TYPES[kind], self.type(kind, False))
 
     def _prefetch_next_block(self, entries: str, row: str, place: int, operand: Operand) -> None:
         """Ask for the operand that the table's next line will want.
 
         A line that will be written is asked for as such, since another core may hold a copy.
         """
-        if operand.size in _PREFETCHED_SIZES:
+        if operand.size in _PREFETCHED_SIZES and operand.lanes == self.lanes:
             writing = place >= len(self.kernel.reads)
             ahead = self._in_block(self.element(entries, self.columns, "i32"), row, place, operand)[
                 0
             ]
             intent, into_l1, as_data = ("i32", str(int(writing))), ("i32", "3"), ("i32", "1")
-            for offset in range(0, operand.size * self.alignment, _CACHE_LINE):
+            for offset in range(0, operand.size * self.lanes * operand.dtype.itemsize, _CACHE_LINE):
                 line = ("ptr", self.element(ahead, offset, "i8"))
                 call = self.call("void", "llvm.prefetch.p0", line, intent, into_l1, as_data)
                 self.lines.append(call)
@@ -107,10 +125,11 @@ class _KernelEmitter(Emitter):
     def _in_block(self, entries: str, row: str, place: int, operand: Operand) -> tuple[str, ...]:
         """An operand's address if its lanes are in place, that in block 0, and its entry."""
         address, stride = self.fields[operand.field]
-        field = self.element(address, self._word(row, 2 * place))
+        vector = f"<{operand.lanes} x {_element(operand)}>"
+        field = self.element(address, self._word(row, 2 * place), vector)
         entry = _load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)
         block = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
-        return self.element(field, self.emit(f"mul i64 {block}, {stride}")), field, entry
+        return self.element(field, self.emit(f"mul i64 {block}, {stride}"), vector), field, entry
 
     def _locate(self, entries: str, row: str, place: int, operand: Operand) -> str:
         """The address of an operand's first vector."""
@@ -126,10 +145,10 @@ class _KernelEmitter(Emitter):
         is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
         self.lines.append(f"br i1 {is_in_place}, label %{after}, label %{reorder}")
         self.enter(reorder)
-        buffer = self.allocate(operand.size)
+        buffer = self.allocate(operand.size * (2 if self.module.is_single else 1))
         self.lines.append(
-            f"call void @reorder(ptr {buffer}, ptr {field}, i64 {stride}, i64 {operand.size}, "
-            f"i64 {entry}, ptr {self.irregular})"
+            f"call void @reorder.{_element(operand)}.{operand.lanes}(ptr {buffer}, ptr {field}, "
+            f"i64 {stride}, i64 {operand.size}, i64 {entry}, ptr {self.irregular})"
         )
         self.lines.append(f"br label %{after}")
         self.enter(after)
@@ -141,7 +160,7 @@ class _KernelEmitter(Emitter):
         args: list[Any] = []
         for place, operand in enumerate(kernel.reads):
             address = self._locate(entries, row, place, operand)
-            args += [Stored(address, i, operand.kind) for i in range(operand.size)]
+            args += [Stored(address, i, operand.kind, _element(operand)) for i in range(operand.size)]
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
             args.append(self.uniform(self._word(row, word, kind), kind))
@@ -150,7 +169,7 @@ class _KernelEmitter(Emitter):
         for place, operand in enumerate(kernel.writes, len(kernel.reads)):
             values = list(itertools.islice(results, operand.size))
             address = self._locate(entries, row, place, operand)
-            self.store_all(address, values, [operand.kind] * operand.size)
+            self.store_all(address, values, [operand.kind] * operand.size, _element(operand))
 
     def define(self) -> None:
         def one_block(line: str, _: list[str]) -> None:
@@ -163,9 +182,9 @@ class _KernelEmitter(Emitter):
         self.finish(f"void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end)")
 
 
-def kernel_ir(kernel: Kernel, lanes: int, exceeds_caches: bool = False) -> str:
-    module = Module(lanes)
-    if any(operand.shifted for operand in kernel.reads):
-        _define_reorder(module)
+def kernel_ir(kernel: Kernel, exceeds_caches: bool = False) -> str:
+    module = Module(kernel.lanes, kernel.is_single)
+    for kind in dict.fromkeys((_element(x), x.lanes) for x in kernel.reads if x.shifted):
+        _define_reorder(module, *kind)
     _KernelEmitter(module, kernel, exceeds_caches).define()
     return module.text()

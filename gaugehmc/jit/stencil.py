@@ -5,6 +5,7 @@ The places are data, so one kernel serves every direction, and every lattice.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaugehmc.jit.fields import Codec, Field
-from gaugehmc.jit.layout import Offset
+from gaugehmc.jit.layout import HERE, Layout, Offset, Reach
 from manifolds.tracing import Array
 
 
@@ -24,6 +25,12 @@ class At:
     field: str
     element: int = 0
     offset: Offset = ()
+    layout: Layout | None = None
+    """That of the field, if it is not the sweep's own. A sweep fills this in."""
+
+    @property
+    def reach(self) -> Reach:
+        return self.offset if any(self.offset) else (), self.layout
 
     def codec(self, fields: Mapping[str, Field]) -> Codec:
         return fields[self.field].codecs[self.element]
@@ -59,29 +66,42 @@ class Stencil:
         for row in self.rows:
             if [place.field for place in row.places] != names:
                 raise ValueError("the rows of a stencil must name the same fields")
-            if any(any(place.offset) and place.field in written for place in row.places):
+            if any(place.reach != HERE and place.field in written for place in row.places):
                 raise ValueError("a stencil cannot reach a neighbour in a field that it writes")
 
     @property
     def field_names(self) -> list[str]:
         return list(dict.fromkeys(place.field for place in self.rows[0].places))
 
+    def seen_from(self, layout: Layout, fields: Mapping[str, Field]) -> Stencil:
+        """With the places in fields of other layouts marked."""
+        others = {name: x.layout for name, x in fields.items() if x.layout is not layout}
+
+        def marked(places: Sequence[At]) -> list[At]:
+            return [dataclasses.replace(at, layout=others.get(at.field)) for at in places]
+
+        if not others:
+            return self
+        rows = [Row(marked(row.reads), marked(row.writes), row.constants) for row in self.rows]
+        return Stencil(self.formula, rows)
+
     @property
-    def offsets(self) -> list[Offset]:
+    def reaches(self) -> list[Reach]:
         """The site itself, then every neighbour that is read."""
-        found = (at.offset for row in self.rows for at in row.reads if any(at.offset))
-        return [(), *dict.fromkeys(found)]
+        return list(dict.fromkeys([HERE, *(at.reach for row in self.rows for at in row.reads)]))
 
     @property
     def shifted(self) -> tuple[bool, ...]:
         """For each place, whether any row has it at a neighbour."""
         columns = zip(*(row.places for row in self.rows), strict=True)
-        return tuple(any(any(at.offset) for at in column) for column in columns)
+        return tuple(any(at.reach != HERE for at in column) for column in columns)
 
     def signature(self, fields: Mapping[str, Field], parameters: Sequence[Any]) -> Hashable:
         """Stencils that agree in this can share a kernel."""
         row = self.rows[0]
-        places = tuple((at.field, at.codec(fields)) for at in row.places)
+        places = tuple(
+            (at.field, at.codec(fields), fields[at.field].layout.lanes) for at in row.places
+        )
         extras = tuple((np.shape(x), np.asarray(x).dtype) for x in (*row.constants, *parameters))
         return self.formula, places, self.shifted, len(row.writes), len(row.constants), extras
 
@@ -101,7 +121,7 @@ class Stencil:
         Each place gives the index of its first number within a site, and its column of the
         neighbour table. The bits of the constants follow.
         """
-        columns = {offset: column for column, offset in enumerate(self.offsets)}
+        columns = {reach: column for column, reach in enumerate(self.reaches)}
         table = []
         for row in self.rows:
             words = []
@@ -110,6 +130,6 @@ class Stencil:
                     raise ValueError(f"{at.field} has no element {at.element}")
                 if at.codec(fields).size != first.codec(fields).size:
                     raise ValueError("the rows of a stencil must name elements of the same kinds")
-                words += [fields[at.field].starts[at.element], columns.get(at.offset, 0)]
+                words += [fields[at.field].starts[at.element], columns[at.reach]]
             table.append(words + [np.asarray(x).view(np.int64) for x in row.constants])
         return np.array(table, np.int64)

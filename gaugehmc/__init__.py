@@ -4,6 +4,8 @@ from gaugehmc.analysis.estimates import Estimate, estimate
 from gaugehmc.checks.report import Report
 from gaugehmc.checks.verification import verify
 from gaugehmc.errors import InputError
+from gaugehmc.fermions.solver import Solver
+from gaugehmc.fermions.wilson import WilsonFermions
 from gaugehmc.lattice.gauge.actions import DBW2, Iwasaki, Loops, Symanzik, Wilson
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.flow import Flow
@@ -47,12 +49,14 @@ __all__ = [
     "Report",
     "Run",
     "Scheme",
+    "Solver",
     "Stout",
     "Symanzik",
     "Target",
     "TraceError",
     "Transition",
     "Wilson",
+    "WilsonFermions",
     "WilsonLoops",
     "action_and_force",
     "estimate",

@@ -50,7 +50,7 @@ class SU(SpecialGroup):
         diagonals = (np.tri(n - 1) - k * np.eye(n - 1, k=1)) / np.sqrt(2 * k * (k + 1))
         return self.unpack_algebra(np.concatenate([off_diagonal / 2, cartan @ diagonals], axis=-1))
 
-    def _completed(self, rows: Array) -> Array:
+    def completed(self, rows: Array) -> Array:
         """The element of SU(2) or SU(3) that has these first n-1 rows."""
         a = rows[..., 0, :]
         if self.n == 2:
@@ -65,7 +65,7 @@ class SU(SpecialGroup):
         if self.n > 3:
             return super().product(*factors)
         first, *others = factors
-        return self._completed(super().product(first[..., :-1, :], *others))
+        return self.completed(super().product(first[..., :-1, :], *others))
 
     def exp(self, x: Array) -> Array:
         if self.n > 3:
@@ -85,7 +85,7 @@ class SU(SpecialGroup):
     def project(self, q: Array) -> Array:
         if self.n > 3:
             return super().project(q)
-        return self._completed(matrices.orthonormalise_rows(q[..., :-1, :]))
+        return self.completed(matrices.orthonormalise_rows(q[..., :-1, :]))
 
 
 def _cayley_hamilton_exp(x: Array) -> Array:

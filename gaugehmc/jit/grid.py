@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from gaugehmc.jit.gpu_arrays import on_gpu
 from gaugehmc.jit.layout import MAX_SLOTS, Layout
 from gaugehmc.jit.stencil import Stencil
 from manifolds.tracing import Array
+
+T = TypeVar("T")
 
 _POSITION = Codec(2, dtype=np.int64)
 # The positions, the layout's maps and the neighbour tables.
@@ -62,6 +64,13 @@ class Grid:
         self.programs: dict[Hashable, Program] = {}
         self._buffers: list[Buffer] = []
         self._shared: dict[str, Buffer] = {}
+        self._built: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave when this key was first asked for, in any layout."""
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
 
     def on(self, layout: Layout) -> Grid:
         """The same chains in another layout. Kernels and the count of memory are shared."""

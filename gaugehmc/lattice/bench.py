@@ -54,7 +54,7 @@ class LatticeBench:
 
     def force(self, q: Array) -> Array:
         def kick() -> list[Array]:
-            self._system.kick(self._q, Momenta(self._p), range(len(self._system.terms)), 1.0)
+            self._system.kick(self._q, Momenta(self._p), range(self._system.term_count), 1.0)
             return [self._download(self._p, self._momentum)]
 
         return self._each(kick, q, np.zeros_like(q))[0]

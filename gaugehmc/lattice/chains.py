@@ -12,7 +12,7 @@ from gaugehmc.jit import Codec, Field, Grid
 from gaugehmc.lattice.content import Component, Content, EachElement
 from gaugehmc.lattice.fourier import FourierSystem
 from gaugehmc.lattice.system import LatticeSystem
-from gaugehmc.lattice.terms import Term
+from gaugehmc.lattice.terms import Matter, Tally, Term
 from gaugehmc.lattice.totals import fetch
 from gaugehmc.lattice.transfer import Transfer
 from gaugehmc.sampler import model
@@ -34,6 +34,8 @@ class Theory(Protocol):
 
     def terms(self, grid: Grid) -> list[Term]: ...
 
+    def matter(self, grid: Grid) -> list[Matter]: ...
+
 
 def open_system(theory: Theory, request: Request) -> tuple[LatticeSystem, Field]:
     """With a field for the state. No memory is taken yet."""
@@ -48,7 +50,7 @@ def open_system(theory: Theory, request: Request) -> tuple[LatticeSystem, Field]
     grid.check_memory()
     if request.method and isinstance(request.method.mass, Fourier):
         return FourierSystem(grid, content, theory.terms(grid), request, request.method.mass), q
-    return LatticeSystem(grid, content, theory.terms(grid), request), q
+    return LatticeSystem(grid, content, theory.terms(grid), request, theory.matter(grid)), q
 
 
 def cold(own: Component, *_: Array) -> Array:
@@ -69,6 +71,7 @@ class LatticeChains:
         self._grid, self.state = self.system.grid, State(q, [], self.system.kept)
         self._transfer, self._functions = Transfer(self._grid, theory.content), request.observables
         self._luck: tuple[int, Luck] | None = None
+        self._tally = self.system.tally()
 
     def started(self, init: Any) -> Self:
         grid, q = self._grid, self.state.q
@@ -87,7 +90,7 @@ class LatticeChains:
         return self
 
     def _take_potential(self) -> None:
-        self.state = self.state._replace(potential=self.system.potential(self.state.q))
+        self.state = self.state._replace(potential=self.system.own_potential(self.state.q))
         fetch(self._grid, self.state.potential)
 
     def _luck_of(self, trajectory: int) -> Luck:
@@ -102,10 +105,15 @@ class LatticeChains:
     @np.errstate(all="ignore")
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         request, system = self._request, self.system
-        stream = Stream(request.seed, None, first)
-        self.state, outcome, _ = transition(
-            system, request.moves, setting, self.state, stream, self._luck_of(first)
+        stream, own = Stream(request.seed, None, first), self.state.potential
+        state = self.state._replace(potential=own + system.refresh_matter(self.state.q, stream))
+        state, outcome, _ = transition(
+            system, request.moves, setting, state, stream, self._luck_of(first)
         )
+        self.state = state._replace(potential=state.potential[: len(own)])
+        if system.matter:
+            self._tally = system.tally()
+            outcome = self._tally.added_to(outcome)
         return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
 
     def example(self) -> Batch:
@@ -123,14 +131,17 @@ class LatticeChains:
 
     def meters(self) -> list[Meter]:
         def meter(name: str, every: int, read: Callable[[Field], Array]) -> Meter:
-            shapes = {name: (len(self.system.terms),)}
+            shapes = {name: (self.system.term_count,)}
             return Meter(Period(every), shapes, lambda: {name: read(self.state.q)})
 
         # Seldom enough to cost under 1% of the time.
-        return [
+        meters = [
             meter("terms/force", 20, self.system.force_sizes),
             meter("terms/seconds", 200, self.system.force_seconds),
         ]
+        for name in Tally._fields[1:] if self.system.matter else ():
+            meters.append(meter(f"terms/{name}", 1, lambda _, x=name: getattr(self._tally, x)))
+        return meters
 
     def points(self) -> Array:
         self.system.release_proposal()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import numpy as np
 from gaugehmc.jit import At, Field, Grid
 from gaugehmc.lattice.content import Component, Content, EachElement, clearing
 from gaugehmc.lattice.drifts import drift_sweep
-from gaugehmc.lattice.terms import Term
+from gaugehmc.lattice.terms import Matter, Tally, Term
 from gaugehmc.lattice.totals import Density, Summation, Totals, fetch
 from gaugehmc.sampler.hmc import State, System
 from gaugehmc.sampler.model import Request
@@ -75,12 +76,24 @@ def _kinetic_density(own: Component) -> Density:
 
 
 class LatticeSystem(System):
-    """The state of the chains is never written: the first drift goes to another field."""
+    """The state of the chains is never written: the first drift goes to another field.
+
+    The terms of the matter are numbered first, and its values come last in a potential.
+    """
 
     def __init__(
-        self, grid: Grid, content: Content, terms: Sequence[Term], request: Request
+        self,
+        grid: Grid,
+        content: Content,
+        terms: Sequence[Term],
+        request: Request,
+        matter: Sequence[Matter] = (),
     ) -> None:
-        self.grid, self.content, self.terms = grid, content, terms
+        self.grid, self.content, self._terms, self.matter = grid, content, terms, matter
+        *self._firsts, self._matter_terms = itertools.accumulate(
+            (own.term_count for own in matter), initial=0
+        )
+        self.term_count = self._matter_terms + len(terms)
         components = content.components
         self._proposal = grid.field(content.points)
         self._momenta = grid.field(content.momenta, shared="momenta")
@@ -113,8 +126,12 @@ class LatticeSystem(System):
         return fresh, old
 
     def kick(self, q: Field, p: Momenta, terms: Sequence[int], dt: float) -> Momenta:
+        for first, matter in zip(self._firsts, self.matter, strict=True):
+            if own := [i - first for i in terms if 0 <= i - first < matter.term_count]:
+                matter.kick(q, p.field, p.sign * dt, own)
         for i in terms:
-            self.terms[i].kick(q, p.field, p.sign * dt)
+            if i >= self._matter_terms:
+                self._terms[i - self._matter_terms].kick(q, p.field, p.sign * dt)
         return p
 
     def drift(self, q: Field, p: Momenta, dt: float, is_detour: bool = False) -> Drift:
@@ -140,8 +157,26 @@ class LatticeSystem(System):
     def kinetic_energy(self, q: Field, p: Momenta) -> list[Totals]:
         return [self._kinetic(q=q, p=p.field)]
 
+    def own_potential(self, q: Field) -> list[Totals]:
+        """Without the matter: the part that is a function of q alone."""
+        return [totals for term in self._terms for totals in term.value(q)]
+
     def potential(self, q: Field) -> list[Totals]:
-        return [totals for term in self.terms for totals in term.value(q)]
+        return self.own_potential(q) + [matter.value(q) for matter in self.matter]
+
+    def refresh_matter(self, q: Field, stream: Stream) -> list[Totals]:
+        """The tally starts here."""
+        for matter in self.matter:
+            matter.tally()
+        return [matter.refresh(q, stream) for matter in self.matter]
+
+    def tally(self) -> Tally:
+        """With a column for every term."""
+        chains, others = self.grid.layout.chains, len(self._terms)
+        unknown = np.full((chains, others), np.nan)
+        rest = Tally(np.zeros(chains, bool), np.zeros((chains, others)), unknown, unknown)
+        failed, *columns = zip(*(matter.tally() for matter in self.matter), rest, strict=True)
+        return Tally(np.any(failed, axis=0), *map(np.hstack, columns))
 
     def energy_change(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> Array:
         old, new = before[0] + before[1], after[0] + after[1]
@@ -168,7 +203,7 @@ class LatticeSystem(System):
         """The RMS force on an element, for each chain and term."""
         idle: Any = ([], self.kinetic_energy(q, self.force(q, [])))
         sizes = []
-        for i in range(len(self.terms)):
+        for i in range(self.term_count):
             sizes.append(
                 2 * self.energy_change(idle, ([], self.kinetic_energy(q, self.force(q, [i]))))
             )
@@ -184,7 +219,7 @@ class LatticeSystem(System):
             self.grid.device.wait()
             return (time.perf_counter() - began) / repeats
 
-        terms = range(len(self.terms))
+        terms = range(self.term_count)
         seconds = [
             timed(i, min(math.ceil(_BURST_SECONDS / timed(i, 1)), _LONGEST_BURST)) for i in terms
         ]

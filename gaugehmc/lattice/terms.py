@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.jit.layout import Offset
 from gaugehmc.lattice.totals import Density, Summation, Totals
-from manifolds.protocol import Manifold
+from gaugehmc.sampler.randomness import Stream
+from manifolds.protocol import Failure, Manifold
 from manifolds.tracing import Array, Function, Spec, grad
 
 
@@ -20,6 +23,42 @@ class Term(Protocol):
 
     def kick(self, q: Field, p: Field, dt: float) -> None:
         """p ← p + dt·F(q)."""
+
+
+class Tally(NamedTuple):
+    """Of the solves in some terms. All but `failed` have the axes (chain, term)."""
+
+    failed: Array
+    iterations: Array
+    lowest: Array
+    """The least singular value of a term's operator at the latest refresh, or NaN."""
+    highest: Array
+
+    def added_to(self, result: Any) -> Any:
+        """A trajectory's result, with these solves in its `failure` and `iterations`."""
+        return result._replace(
+            failure=np.where(self.failed, Failure.NO_CONVERGENCE, result.failure),
+            iterations=result.iterations + self.iterations.sum(axis=1),
+        )
+
+
+class Matter(Protocol):
+    """Terms that share their work, and hold fields that are drawn anew for each trajectory.
+
+    Where a solve fails, a chain's value and force are NaN.
+    """
+
+    term_count: int
+
+    def refresh(self, q: Field, stream: Stream) -> Totals:
+        """Draw the fields, and return the value."""
+
+    def value(self, q: Field) -> Totals: ...
+
+    def kick(self, q: Field, p: Field, dt: float, terms: Sequence[int]) -> None: ...
+
+    def tally(self) -> Tally:
+        """Since it was last asked for."""
 
 
 def step(dimensions: int, axis: int, distance: int = 1) -> Offset:

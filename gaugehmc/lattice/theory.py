@@ -11,7 +11,7 @@ from gaugehmc.jit import Grid
 from gaugehmc.lattice.bench import LatticeBench
 from gaugehmc.lattice.chains import LatticeChains
 from gaugehmc.lattice.content import Content
-from gaugehmc.lattice.terms import Term
+from gaugehmc.lattice.terms import Matter, Term
 from gaugehmc.sampler import traced_drift
 from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.methods import HMC, Method
@@ -55,6 +55,9 @@ class LatticeTheory:
     def terms(self, grid: Grid) -> list[Term]:
         """Slowest first."""
         raise NotImplementedError
+
+    def matter(self, grid: Grid) -> list[Matter]:
+        return []
 
     def rebuilt(self, shape: Sequence[int], manifold: Any) -> LatticeTheory:
         """The same action on other extents, or with another drift."""

@@ -59,6 +59,8 @@ class Totals:
 def fetch(grid: Grid, totals: Sequence[Totals]) -> None:
     """Wait for the device, add up the sites there, and bring the sums back in one transfer."""
     pending = [(total, total.by_site) for total in totals if total.by_site is not None]
+    if not pending:
+        return
     parts = [grid.sum_by_chain(field) for _, field in pending]
     joined = grid.device.to_host(np.concatenate(parts, axis=1)).reshape(
         grid.layout.chains, -1, sums.LIMBS

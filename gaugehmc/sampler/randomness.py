@@ -28,6 +28,8 @@ class Purpose(IntEnum):
     HEAT_BATH_ACCEPT = 5
     DOUBLING = 6
     STATE = 7
+    PSEUDOFERMION = 8
+    SOURCE = 9
 
 
 def philox(counter: tuple[Array, ...], key: tuple[Array, Array]) -> tuple[Array, ...]:

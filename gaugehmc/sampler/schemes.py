@@ -30,6 +30,8 @@ class Scheme:
     """The order that `verify` expects of it."""
     inner: Scheme | None = None
     inner_steps: int = 1
+    terms: int | None = None
+    """How many terms it takes before the inner scheme has the rest. Left out, one."""
 
     def __post_init__(self) -> None:
         for name in ("table", "shifts"):
@@ -51,6 +53,8 @@ class Scheme:
             raise InputError("the first and last kick cannot have a shift")
         whole_number("an integrator's order", self.order, 1)
         whole_number("the number of inner steps", self.inner_steps, 1)
+        if self.terms is not None:
+            whole_number("the number of terms on a time scale", self.terms, 1)
         if self.drifts > _MAX_DRIFTS_PER_STEP:
             raise InputError(f"one step may have at most {_MAX_DRIFTS_PER_STEP} drifts")
 
@@ -58,6 +62,10 @@ class Scheme:
     def depth(self) -> int:
         """The number of time scales."""
         return 1 + (self.inner.depth if self.inner else 0)
+
+    @property
+    def least_terms(self) -> int:
+        return (self.terms or 1) + self.inner.least_terms if self.inner else 1
 
     @property
     def drifts(self) -> int:
@@ -70,7 +78,7 @@ class Scheme:
             "order": int(self.order),
             "inner": self.inner and self.inner.as_json(),
             "inner_steps": int(self.inner_steps),
-        }
+        } | ({"terms": int(self.terms)} if self.terms else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Scheme:
@@ -119,13 +127,16 @@ def as_scheme(integrator: Any) -> Scheme:
     return SCHEMES[scheme] if isinstance(scheme, str) else scheme
 
 
-def nested(outer: Any, inner: Any, steps: int = 1) -> Scheme:
-    """`outer`, with each of its drifts replaced by `steps` steps of `inner`, which may nest too."""
+def nested(outer: Any, inner: Any, steps: int = 1, terms: int | None = None) -> Scheme:
+    """`outer`, with each of its drifts replaced by `steps` steps of `inner`, which may nest too.
+
+    `outer` takes the force of the first `terms` terms.
+    """
     if as_scheme(outer).inner is not None:
         raise InputError("nest from the inside: nested(a, nested(b, c))")
     outer, inner = as_scheme(outer), as_scheme(inner)
     order = min(outer.order, inner.order)
-    return dataclasses.replace(outer, order=order, inner=inner, inner_steps=steps)
+    return dataclasses.replace(outer, order=order, inner=inner, inner_steps=steps, terms=terms)
 
 
 class Kick(NamedTuple):
@@ -179,8 +190,8 @@ class Schedule:
 
 
 def _moves(scheme: Scheme, terms: tuple[int, ...], size: Any) -> Iterator[Any]:
-    """Kicks and drift weights. Each scale takes the next term, and the innermost all the rest."""
-    own = terms[:1] if scheme.inner else terms
+    """Kicks and drift weights. Each scale takes the next terms, and the innermost all the rest."""
+    own = terms[: scheme.terms or 1] if scheme.inner else terms
     for i, weight in enumerate(scheme.table):
         if weight == 0:
             continue
@@ -191,15 +202,15 @@ def _moves(scheme: Scheme, terms: tuple[int, ...], size: Any) -> Iterator[Any]:
             yield weight * size
         else:
             for _ in range(scheme.inner_steps):
-                yield from _moves(scheme.inner, terms[1:], weight * size / scheme.inner_steps)
+                yield from _moves(scheme.inner, terms[len(own) :], weight * size / scheme.inner_steps)
 
 
 def schedule(scheme: Scheme, terms: int) -> Schedule:
     """Flatten a scheme. Kicks with no drift between them share one evaluation of each force."""
-    if scheme.depth > terms:
+    if scheme.least_terms > terms:
         raise InputError(
             f"the integrator has {scheme.depth} time scales, so the potential must be a list of "
-            f"at least {scheme.depth} terms, slowest first; it has {terms}"
+            f"at least {scheme.least_terms} terms, slowest first; it has {terms}"
         )
     stages = []
     weights: dict[tuple[Any, ...], Any] = {}

@@ -41,6 +41,8 @@ class Plan:
         for name, is_wanted in wishes.items():
             if is_wanted and not isinstance(self.target, GaugeTheory):
                 raise InputError(f"{name} needs a GaugeTheory, not {self.target}")
+        if self.heat_bath and isinstance(self.target, GaugeTheory) and self.target.fermions:
+            raise InputError("the heat bath cannot sample fermions: use HMC")
 
     @functools.cached_property
     def measurements(self) -> list[measurements.Measurement]:
@@ -65,7 +67,10 @@ class Plan:
         about: dict[str, Any] = {"target": repr(target), "terms": ["the action"]}
         measured = {}
         if isinstance(target, GaugeTheory):
-            about["terms"] = list(map(repr, target.actions))
+            about["terms"] = target.term_names
+            if target.fermions:
+                dimensions = len(target.shape)
+                about["spectra"] = [x for own in target.fermions for x in own.spectra(dimensions)]
             about["shape"] = list(target.shape)
             group = target.group
             about["links"] = {"family": family_of(group), "colours": group.n, "twist": target.twist}

@@ -23,10 +23,11 @@ def _minus_trace(a: Array, b: Array) -> Array:
     return np.sum(a * b.conj(), axis=(-2, -1)).real
 
 
-class Clover:
+class FieldStrength:
+    """F_μν for each plane, in the algebra. It lasts until the next measurement."""
+
     def __init__(self, grid: Grid, lattice: GaugeLattice) -> None:
-        self._lattice, d = lattice, lattice.dimensions
-        pairs = planes(d)
+        d, pairs = lattice.dimensions, planes(lattice.dimensions)
         # The generator's force on a plaquette is minus that plaquette's part in the algebra.
         self._plaquettes = PathForces(grid, lattice, generator(Wilson, lattice))
         leaves = []
@@ -40,6 +41,17 @@ class Clover:
             clearing(grid, [strengths]),
             Transport(grid, [strengths], leaves),
         )
+
+    def __call__(self, q: Field) -> Field:
+        self._clear(p=self._strength)
+        self._transport(1.0, p=self._strength, x=self._plaquettes(q=q), q=q)
+        return self._strength
+
+
+class Clover:
+    def __init__(self, grid: Grid, lattice: GaugeLattice) -> None:
+        self._lattice, self._strength = lattice, FieldStrength(grid, lattice)
+        d, pairs = lattice.dimensions, planes(lattice.dimensions)
 
         def clover_densities(*f: Array) -> list[Array]:
             squares = [
@@ -56,11 +68,9 @@ class Clover:
         self._sum = Summation(grid, Density(clover_densities, [reads], ["spatial", "temporal"]))
 
     def __call__(self, q: Field) -> dict[str, Array]:
-        self._clear(p=self._strength)
-        self._transport(1.0, p=self._strength, x=self._plaquettes(q=q), q=q)
         # On an open boundary, half of the leaves are missing.
         is_inside = np.broadcast_to(self._lattice.boundaries.weight(-1, 1), self._lattice.shape[-1])
-        charge, spatial, temporal = np.where(is_inside, self._sum.by_slice(f=self._strength), 0.0)
+        charge, spatial, temporal = np.where(is_inside, self._sum.by_slice(f=self._strength(q)), 0.0)
         sites = math.prod(self._lattice.shape[:-1])
         inner_sites = sites * is_inside.sum()
         return {

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,11 +119,12 @@ class Smearing:
         return q
 
 
-class SmearedTerm:
-    def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout, parts: Parts) -> None:
+class SmearedLinks:
+    """Called on the links, it smears them."""
+
+    def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout) -> None:
         content, group, self._rho = lattice.content, lattice.group, stout.rho
         self._smear = Smearing(grid, lattice, stout, keeps_steps=True)
-        self._inner = GaugeTerm(grid, lattice, parts)
         self._force = grid.field(content.momenta)
         self._source = grid.field(content.momenta[: lattice.dimensions], shared="stout source")
         self._clear, self._add = (f(grid, content.components) for f in (clearing, adding))
@@ -136,18 +138,30 @@ class SmearedTerm:
         self._pull_back = MobileSweep(grid, lattice, pull_back, ["p", "z"], ["p", "source"])
         self._through_z = LoopForce(grid, lattice, [_curl_sum(lattice, stout)])
 
-    def value(self, q: Field) -> list[Totals]:
-        return self._inner.value(self._smear(q))
+    def __call__(self, q: Field) -> Field:
+        return self._smear(q)
 
-    def kick(self, q: Field, p: Field, dt: float) -> None:
+    def kick(self, q: Field, p: Field, dt: float, add_force: Callable[[Field, Field], None]) -> None:
+        """`add_force(smeared, force)` adds the force on the smeared links."""
         force, steps = self._force, self._smear.steps
         self._clear(p=force)
-        self._inner.kick(self._smear(q), force, 1.0)
+        add_force(self._smear(q), force)
         inputs = [q, *(smeared for smeared, _ in steps[:-1])]
         for links, (_, z) in zip(inputs[::-1], steps[::-1], strict=True):
             self._pull_back(self._rho, p=force, z=z, source=self._source)
             self._through_z.kick(links, force, 1.0, source=self._source)
         self._add(dt, p=p, other=force)
+
+
+class SmearedTerm:
+    def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout, parts: Parts) -> None:
+        self._links, self._inner = SmearedLinks(grid, lattice, stout), GaugeTerm(grid, lattice, parts)
+
+    def value(self, q: Field) -> list[Totals]:
+        return self._inner.value(self._links(q))
+
+    def kick(self, q: Field, p: Field, dt: float) -> None:
+        self._links.kick(q, p, dt, lambda smeared, force: self._inner.kick(smeared, force, 1.0))
 
 
 def _curl_sum(lattice: GaugeLattice, stout: Stout) -> LoopSum:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +14,15 @@ from gaugehmc.lattice.gauge.actions import Action, GaugeTerm, Parts, Sum
 from gaugehmc.lattice.gauge.boundaries import BOUNDARIES, Boundaries, checked_twist
 from gaugehmc.lattice.gauge.chains import GaugeChains
 from gaugehmc.lattice.gauge.groups import gauge_group
+from gaugehmc.lattice.gauge.matter import OUTER_SCHEME, Fermions, checked_fermions, time_scales
 from gaugehmc.lattice.gauge.observables import mean_traces
 from gaugehmc.lattice.gauge.paths import STEP_NAMES
 from gaugehmc.lattice.gauge.setting import GaugeLattice
-from gaugehmc.lattice.terms import Term
+from gaugehmc.lattice.terms import Matter, Term
 from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
+from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Chains, Request, example_point, require_manifold
+from gaugehmc.sampler.own_map import OwnMap
 from manifolds import Manifold, MatrixGroup
 
 
@@ -37,6 +41,7 @@ class GaugeTheory(LatticeTheory):
 
     Args:
         action: A list of actions is their sum, with the slowest first for a nested integrator.
+        fermions: `WilsonFermions`, or a list. Their terms come before those of the action.
         boundary: "periodic", or "open" in time.
         twist: The 't Hooft twist of each plane, such as {"xy": 1}.
         site_fields: The manifold of each, by name. A field is then a record of "links" and those.
@@ -48,6 +53,7 @@ class GaugeTheory(LatticeTheory):
         group: MatrixGroup,
         action: Action | Sequence[Action],
         *,
+        fermions: Fermions | Sequence[Fermions] | None = None,
         boundary: str = "periodic",
         twist: Mapping[str, int] | None = None,
         site_fields: Mapping[str, Manifold] | None = None,
@@ -68,7 +74,12 @@ class GaugeTheory(LatticeTheory):
         boundaries = Boundaries(shape, group, self.boundary == "open", self.twist)
         self.lattice = GaugeLattice(boundaries, self.site_fields)
         super().__init__(shape, self.lattice.content)
-        self.boundaries, self.term_count = str(boundaries), len(self.actions)
+        self.fermions = checked_fermions(fermions, self.lattice)
+        self.term_names = [name for own in self.fermions for name in own.term_names()]
+        self.term_names += map(repr, self.actions)
+        self.boundaries, self.term_count = str(boundaries), len(self.term_names)
+        if self.fermions:
+            self.boundaries += ", with fermions antiperiodic in time"
         self.is_smooth = self.whole_action().is_smooth
         if self.site_fields:
             self.default_jitter = 0.3
@@ -85,6 +96,7 @@ class GaugeTheory(LatticeTheory):
             name: f"{space} through {example_point(space).sum():.6g}"
             for name, space in self.site_fields.items()
         }
+        fermions = {str(i): own.as_json() for i, own in enumerate(self.fermions)}
         return {
             "theory": "gauge",
             "shape": list(self.shape),
@@ -93,7 +105,21 @@ class GaugeTheory(LatticeTheory):
             "twist": self.twist,
             "site_fields": fields,
             "action": {str(i): x.as_json(self.lattice) for i, x in enumerate(self.actions)},
-        }
+        } | ({"fermions": fermions} if fermions else {})
+
+    def completed(self, method: Method | None) -> Method:
+        checked = super().completed(method)
+        if not self.fermions or isinstance(checked.integrator, OwnMap):
+            return checked
+        integrator = (method or HMC()).integrator or OUTER_SCHEME
+        scheme = time_scales(integrator, self.term_count - len(self.actions))
+        return dataclasses.replace(checked, integrator=scheme)
+
+    def matter(self, grid: Grid) -> list[Matter]:
+        built: list[Matter] = []
+        for fermions in self.fermions:
+            built.append(fermions.on(grid, self.lattice, sum(own.term_count for own in built)))
+        return built
 
     def terms(self, grid: Grid) -> list[Term]:
         parts = [action.parts(self.lattice) for action in self.actions]
@@ -109,6 +135,7 @@ class GaugeTheory(LatticeTheory):
         fields = dict(manifold.parts) if self.site_fields else {}
         group = fields.pop("links").manifold if fields else manifold
         options: Any = {"boundary": self.boundary, "twist": self.twist, "site_fields": fields}
+        options["fermions"] = self.fermions
         extents = list(self.shape)
         for axis, least in enumerate(shape):
             for extent in range(least, self.shape[axis]):
@@ -119,7 +146,7 @@ class GaugeTheory(LatticeTheory):
         return GaugeTheory(extents, group, self.action, **options)
 
     def __repr__(self) -> str:
-        options = {"twist": self.twist, "site_fields": self.site_fields}
+        options = {"fermions": self.fermions, "twist": self.twist, "site_fields": self.site_fields}
         given = ["boundary='open'"] * (self.boundary == "open")
         given += [f"{name}={value}" for name, value in options.items() if value]
         return (

@@ -1,0 +1,1 @@
+"""Wilson fermions: the Dirac operator, its solvers, pseudofermion actions and measurements."""

@@ -39,6 +39,7 @@ def hopping_seconds(theory, device, options):
         for sweep, fields in launches:
             sweep(**fields)
 
+    both()
     times, repeats = [], max(10**6 // (options.chains * math.prod(theory.shape)), 4)
     while sum(times) * repeats < options.seconds:
         began = time.perf_counter()

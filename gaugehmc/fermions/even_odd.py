@@ -22,7 +22,7 @@ from gaugehmc.fermions.spin import BLOCKS, GAMMA5, half, whole
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.lattice.terms import step
 from manifolds import SU, MatrixGroup
-from manifolds.matrices import per_matrix
+from manifolds.matrices import dagger, per_matrix
 from manifolds.tracing import Array, Spec
 
 
@@ -60,13 +60,11 @@ class EvenOdd:
         self._rows = [
             _stored_rows(self._group, mu == self._dimensions - 1) for mu in range(self._dimensions)
         ]
-        codecs = [_link_codec(n, self._group.n, self._group.dtype, board.dtype) for n in self._rows]
+        codec = _link_codec(2 * sum(self._rows), self._group.n, self._group.dtype, board.dtype)
         self._links = [
-            grid.once((grid, "links"), functools.partial(grid.field, codecs)) for grid in self._grids
+            grid.once((grid, "links"), functools.partial(grid.field, codec)) for grid in self._grids
         ]
-        links = [At("q", mu) for mu in range(self._dimensions)]
-        loading = Row([*links, board.time_sign], [At("links", at.element) for at in links])
-        self._load = [grid.sweep(Stencil(self._signed_links, [loading])) for grid in self._grids]
+        self._load = [grid.sweep(self._loading()) for grid in self._grids]
         self._blocks: list[dict[str, Field]] = [{}, {}]
         self._copies: list[Callable[[], None]] = []
         if clover:
@@ -87,10 +85,19 @@ class EvenOdd:
         self._copies.append(lambda: sweep(old=original, new=own))
         return own
 
-    def _signed_links(self, *args: Array) -> list[Array]:
-        *spatial, temporal, sign = args
-        links = [*spatial, per_matrix(sign) * temporal]
-        return [u[..., :rows, :] for u, rows in zip(links, self._rows, strict=True)]
+    def _loading(self) -> Stencil:
+        """Each site keeps the links to all its neighbours, so that a sweep reads them in order."""
+        d, sign = self._dimensions, self.board.time_sign
+        reads = [At("q", mu, x) for mu in range(d) for x in ((), step(d, mu, -1))]
+        reads += [sign, At(sign.field, sign.element, step(d, d - 1, -1))]
+
+        def outward_links(*args: Array) -> Array:
+            links = [dagger(u) if i % 2 else u for i, u in enumerate(args[:-2])]
+            links[-2:] = [per_matrix(x) * u for x, u in zip(args[-2:], links[-2:], strict=True)]
+            kept = [u[..., : self._rows[i // 2], :] for i, u in enumerate(links)]
+            return np.concatenate(kept, axis=-2)
+
+        return Stencil(outward_links, [Row(reads, [At("links")])])
 
     def load(self, links: Field, couplings: Couplings) -> None:
         """The clover term must have been loaded already."""
@@ -100,16 +107,14 @@ class EvenOdd:
         for narrow in self._copies:
             narrow()
 
-    def _hopping(self, values: Sequence[Array]) -> Array:
-        """2H, from the link and the spinor in each direction."""
-        total, pairs = 0, zip(values[::2], values[1::2], strict=True)
+    def _hopping(self, links: Array, *neighbours: Array) -> Array:
+        """2H, from the spinors ahead and behind on each axis."""
         group: Any = self._group
-        for e in BLOCKS[self._dimensions]:
-            for sign in (1, -1):
-                rows, psi = next(pairs)
-                u = rows if rows.shape[-2] == group.n else group.completed(rows)
-                moved = half(psi, sign * e) @ (u.mT if sign > 0 else u.conj())
-                total = total + whole(moved, sign * e)
+        total, first = 0, 0
+        for i, psi in enumerate(neighbours):
+            e, rows = (-1) ** i * BLOCKS[self._dimensions][i // 2], self._rows[i // 2]
+            u, first = links[..., first : first + rows, :], first + rows
+            total = total + whole(half(psi, e) @ (u if rows == group.n else group.completed(u)).mT, e)
         return total
 
     def sweep(
@@ -120,19 +125,16 @@ class EvenOdd:
         writes: Sequence[str],
     ) -> Callable[..., None]:
         """`writes = formula(2Hψ, *reads, *parameters)`, with ψ the field "source"."""
-        neighbours = []
-        for mu in range(self._dimensions):
-            ahead, behind = (step(self._dimensions, mu, sign) for sign in (1, -1))
-            neighbours += [At("here", mu), At("source", 0, ahead)]
-            neighbours += [At("there", mu, behind), At("source", 0, behind)]
+        d = self._dimensions
+        neighbours = [At("source", 0, step(d, mu, sign)) for mu in range(d) for sign in (1, -1)]
 
         def hop(*args: Array) -> Any:
-            return formula(self._hopping(args[: len(neighbours)]), *args[len(neighbours) :])
+            return formula(self._hopping(*args[: 1 + 2 * d]), *args[1 + 2 * d :])
 
         hop.__name__ = formula.__name__
-        row = Row([*neighbours, *reads], [At(name) for name in writes])
+        row = Row([At("links"), *neighbours, *reads], [At(name) for name in writes])
         sweep = self._grids[parity].sweep(Stencil(hop, [row]))
-        return functools.partial(sweep, here=self._links[parity], there=self._links[1 - parity])
+        return functools.partial(sweep, links=self._links[parity])
 
     def _block_places(self, parity: int) -> list[At]:
         fields = self._blocks[parity].values()

@@ -29,7 +29,7 @@ _WORK_TO_SHARE_A_LAUNCH = 5_000
 _WORK_PER_PIECE = 2_000_000  # helping with less would cost more in cache misses than it saves
 _MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
 _MAX_QUEUED_LAUNCHES = 1024
-_CACHED_BYTES = 16 * 2**20
+_CACHED_BYTES = 8 * 2**20
 
 
 def usable_cores() -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit.fields import Field
+from gaugehmc.jit.layout import HERE
 from gaugehmc.jit.stencil import At, Stencil
 from manifolds.tracing import Data, Spec, Tracer, graph
 from manifolds.tracing.functions import Subroutine
@@ -29,6 +30,8 @@ class Operand:
     lanes: int
     """Those of its field's layout."""
     shifted: bool
+    is_repeated: bool
+    """Whether an earlier place reads the same element, at another neighbour, in every row."""
 
     @property
     def kind(self) -> Kind:
@@ -83,6 +86,10 @@ def trace_kernel(
     def spec(at: At) -> Spec:
         return Spec((at.codec(fields).size,), at.codec(fields).dtype)
 
+    def elements(place: int) -> list[tuple[str, int, bool]]:
+        places = (other.places[place] for other in stencil.rows)
+        return [(at.field, at.element, at.reach == HERE) for at in places]
+
     operands = [
         Operand(
             names.index(at.field),
@@ -90,8 +97,9 @@ def trace_kernel(
             np.dtype(spec(at).dtype),
             fields[at.field].layout.lanes,
             shifted,
+            shifted and elements(place) in map(elements, range(place)),
         )
-        for at, shifted in zip(row.places, stencil.shifted, strict=True)
+        for place, (at, shifted) in enumerate(zip(row.places, stencil.shifted, strict=True))
     ]
     examples = [*row.constants, *parameters]
     with graph.recording():

@@ -9,19 +9,32 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gaugehmc.jit.kernel import Kernel, Operand
 from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module, Stored, Value
-from manifolds.tracing.graph import Kind
+from manifolds.tracing.graph import Kind, Node
 
 ENTRY_POINT = "kernel"
 
 _CACHE_LINE = 64
 # The hardware keeps up with smaller operands by itself, and larger ones wait on arithmetic.
-_PREFETCHED_SIZES = range(3, 65)
+_LEAST_PREFETCHED, _MOST_PREFETCHED_LINES = 3, 128
+# A row that reads more than this from the caches is held up by their bandwidth, not their latency.
+_MOST_LINES_IN_CACHE = 256
+_OPERATIONS_BETWEEN_PREFETCHES = 32
+
+
+class _Line(NamedTuple):
+    """A cache line of an operand."""
+
+    progress: float
+    start: str
+    number: int
+    is_written: bool
 
 
 def _element(operand: Operand) -> str:
@@ -91,6 +104,8 @@ class _KernelEmitter(Emitter):
     def __init__(self, module: Module, kernel: Kernel, exceeds_caches: bool) -> None:
         super().__init__(module)
         self.kernel, self.exceeds_caches = kernel, exceeds_caches
+        self._wanted: list[_Line] = []
+        self._operations_left = 0
         position = itertools.count()
 
         def argument(kind: Kind) -> str:
@@ -106,21 +121,48 @@ class _KernelEmitter(Emitter):
         word = self.emit(f"load {SCALAR_TYPES[kind]}, ptr {self.element(table, index, 'i64')}")
         return self.converted(word, SCALAR_TYPES[kind], self.type(kind, False))
 
-    def _prefetch_next_block(self, entries: str, row: str, place: int, operand: Operand) -> None:
-        """Ask for the operand that the table's next line will want.
+    def _is_prefetched(self, place: int, operand: Operand) -> bool:
+        if operand.size < _LEAST_PREFETCHED or operand.lanes != self.lanes or operand.is_repeated:
+            return False
+        if self.exceeds_caches:
+            return self._lines_of(operand) <= _MOST_PREFETCHED_LINES
+        # Within the caches, the hardware follows a site's own operands as fast.
+        is_scattered = operand.shifted or place >= len(self.kernel.reads)
+        return is_scattered and sum(map(self._lines_of, self.kernel.reads)) <= _MOST_LINES_IN_CACHE
 
-        A line that will be written is asked for as such, since another core may hold a copy.
-        """
-        if operand.size in _PREFETCHED_SIZES and operand.lanes == self.lanes:
-            writing = place >= len(self.kernel.reads)
-            ahead = self._in_block(self.element(entries, self.columns, "i32"), row, place, operand)[
-                0
-            ]
-            intent, into_l1, as_data = ("i32", str(int(writing))), ("i32", "3"), ("i32", "1")
-            for offset in range(0, operand.size * self.lanes * operand.dtype.itemsize, _CACHE_LINE):
-                line = ("ptr", self.element(ahead, offset, "i8"))
-                call = self.call("void", "llvm.prefetch.p0", line, intent, into_l1, as_data)
-                self.lines.append(call)
+    def _lines_of(self, operand: Operand) -> int:
+        return -(-operand.size * self.lanes * operand.dtype.itemsize // _CACHE_LINE)
+
+    def _plan_prefetch(self, entries: str, row: str, place: int, operand: Operand) -> None:
+        """Of the operand that the table's next line will want."""
+        following = self.element(entries, self.columns, "i32")
+        start, lines = self._in_block(following, row, place, operand)[0], self._lines_of(operand)
+        is_written = place >= len(self.kernel.reads)
+        self._wanted += [_Line(i / lines, start, i, is_written) for i in range(lines)]
+        # Memory serves several streams at once faster than one after another.
+        self._wanted.sort(key=operator.attrgetter("progress"))
+
+    def _prefetch(self, count: int) -> None:
+        """A line that will be written is asked for as such, since another core may hold a copy."""
+        for _, start, line, is_written in self._wanted[:count]:
+            address = ("ptr", self.element(start, line * _CACHE_LINE, "i8"))
+            intent, into_l1, as_data = ("i32", str(int(is_written))), ("i32", "3"), ("i32", "1")
+            self.lines.append(self.call("void", "llvm.prefetch.p0", address, intent, into_l1, as_data))
+        del self._wanted[:count]
+
+    def primitive(self, node: Node, *args: Any) -> Value:
+        """Prefetches are spread over the arithmetic, which a burst of them would hold up."""
+        self._operations_left -= 1
+        rounds, within = divmod(self._operations_left, _OPERATIONS_BETWEEN_PREFETCHES)
+        if self._wanted and not within:
+            # It emits nothing, and keeps the scheduler from gathering them again.
+            self.lines.append('fence syncscope("singlethread") seq_cst')
+            self._prefetch(-(-len(self._wanted) // max(rounds, 1)))
+        return super().primitive(node, *args)
+
+    def counted_loop(self, *args: Any, **kwargs: Any) -> list[str]:
+        self._prefetch(len(self._wanted))
+        return super().counted_loop(*args, **kwargs)
 
     def _in_block(self, entries: str, row: str, place: int, operand: Operand) -> tuple[str, ...]:
         """An operand's address if its lanes are in place, that in block 0, and its entry."""
@@ -134,9 +176,8 @@ class _KernelEmitter(Emitter):
     def _locate(self, entries: str, row: str, place: int, operand: Operand) -> str:
         """The address of an operand's first vector."""
         in_place, field, entry = self._in_block(entries, row, place, operand)
-        # Within the caches, the hardware follows a site's own operands as fast.
-        if operand.shifted or self.exceeds_caches or place >= len(self.kernel.reads):
-            self._prefetch_next_block(entries, row, place, operand)
+        if self._is_prefetched(place, operand):
+            self._plan_prefetch(entries, row, place, operand)
         if not operand.shifted:
             return in_place
         stride = self.fields[operand.field][1]
@@ -164,11 +205,14 @@ class _KernelEmitter(Emitter):
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
             args.append(self.uniform(self._word(row, word, kind), kind))
+        places = enumerate(kernel.writes, len(kernel.reads))
+        targets = [self._locate(entries, row, place, operand) for place, operand in places]
+        self._operations_left = kernel.body.size
         # Every load comes before any store, since a stencil may write what it reads.
         results = iter([Value(self.use(x)) for x in self.run(kernel.body, args + self.parameters)])
-        for place, operand in enumerate(kernel.writes, len(kernel.reads)):
+        self._prefetch(len(self._wanted))
+        for address, operand in zip(targets, kernel.writes, strict=True):
             values = list(itertools.islice(results, operand.size))
-            address = self._locate(entries, row, place, operand)
             self.store_all(address, values, [operand.kind] * operand.size, _element(operand))
 
     def define(self) -> None:

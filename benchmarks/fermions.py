@@ -105,7 +105,9 @@ def main():
         figure, stats = run.seconds.mean(), run.stats
         line += f": {figure:.3g} s a trajectory, {stats['solver_iterations'].mean():.0f} iterations"
         line += f", acceptance {stats['accepted'].mean():.3f}, RMS ΔH {stats['delta_h'].std():.2g}"
-    print(line + (f"; the peer takes {options.peer / figure:.2f} times ours" if options.peer else ""))
+    print(
+        line + (f"; the peer takes {options.peer / figure:.2f} times ours" if options.peer else "")
+    )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Hamiltonian Monte Carlo on Lie groups and constrained spaces."""
 
 from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.analysis.masses import effective_mass
 from gaugehmc.checks.report import Report
 from gaugehmc.checks.verification import verify
 from gaugehmc.errors import InputError
+from gaugehmc.fermions.measurements import Condensate, Pion
+from gaugehmc.fermions.propagators import Dirac
 from gaugehmc.fermions.solver import Solver
 from gaugehmc.fermions.wilson import WilsonFermions
 from gaugehmc.lattice.gauge.actions import DBW2, Iwasaki, Loops, Symanzik, Wilson
@@ -34,6 +37,8 @@ __all__ = [
     "DBW2",
     "HMC",
     "NUTS",
+    "Condensate",
+    "Dirac",
     "Estimate",
     "FieldTheory",
     "Flow",
@@ -46,6 +51,7 @@ __all__ = [
     "Loops",
     "Measure",
     "Phi4",
+    "Pion",
     "Report",
     "Run",
     "Scheme",
@@ -59,6 +65,7 @@ __all__ = [
     "WilsonFermions",
     "WilsonLoops",
     "action_and_force",
+    "effective_mass",
     "estimate",
     "from_jax",
     "from_torch",

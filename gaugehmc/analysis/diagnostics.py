@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,8 @@ _FEW_CHANGES = 5
 _LEAST_CHARGES = 10
 
 
-def of_transitions(stats: Mapping[str, Array]) -> Iterator[str]:
-    accepted, failure = stats["accepted"], stats["failure"]
+def of_acceptance(stats: Mapping[str, Array]) -> Iterator[str]:
+    accepted = stats["accepted"]
     # Among many short chains, one is unlucky.
     rates = accepted.mean(axis=1 if accepted.shape[1] >= _MIN_ESS else None)
     if (lowest := rates.min()) < _LOW_ACCEPTANCE:
@@ -32,11 +33,34 @@ def of_transitions(stats: Mapping[str, Array]) -> Iterator[str]:
             f"a chain accepted only {lowest:.0%} of its proposals: "
             "take more steps or a longer warm-up, or leave both to be tuned"
         )
+
+
+def of_drift_solves(stats: Mapping[str, Array]) -> Iterator[str]:
+    failure = stats["failure"]
     if (unsolved := np.mean((failure > 0) & (failure < Failure.OTHER))) > _MANY_FAILURES:
         yield (
             f"the solver failed in {unsolved:.0%} of the trajectories, so the chains may never "
             "pass where the surface curves most: take more steps, or leave them to be tuned"
         )
+
+
+def of_fermion_solves(
+    stats: Mapping[str, Array], terms: Sequence[Mapping[str, Any]]
+) -> Iterator[str]:
+    if unsolved := np.count_nonzero(stats["failure"]):
+        yield (
+            f"a solve did not converge in {unsolved} of {stats['failure'].size} trajectories. They "
+            "were rejected, which keeps the chain from the lowest eigenvalues: raise max_iterations"
+        )
+    for term in terms:
+        if None not in term.get("spectrum_seen", [None]):
+            (lowest, highest), (least, most) = term["spectrum"], term["spectrum_seen"]
+            if least < lowest or most > highest:
+                yield (
+                    f"the spectrum of {term['name']} reached from {least:.3g} to {most:.3g}, and "
+                    f"its force is accurate from {lowest:.3g} to {highest:.3g}. The chain is still "
+                    "exact, but a wider spectrum may be accepted more often"
+                )
 
 
 def of_divergences(stats: Mapping[str, Array]) -> Iterator[str]:

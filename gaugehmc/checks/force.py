@@ -49,6 +49,7 @@ def _blur(subject: Subject, q: Array) -> float:
 def _errors(subject: Subject, q: Array, blur: Array) -> tuple[Array, Array, Array]:
     """Along a random direction: the mismatch, its own uncertainty, and the force's size."""
     manifold, p, h = subject.manifold, subject.momenta(q), _STEP * subject.dt
+    subject.bench.anchor(q)
     velocity, force = manifold.velocity(q, p), subject.bench.force(q)
     # The kinetic energy is quadratic, so it gives the inner product of force and direction exactly.
     size = (largest(force) + 1e-100) / largest(p)
@@ -98,6 +99,9 @@ def check_force(subject: Subject) -> list[Measure]:
         "symmetry-related": _symmetric(subject, q[:16]),
     }
     blur = _blur(subject, q)
-    generic, *special = (_measure(subject, kind, states, blur) for kind, states in points.items())
+    with subject.solved_to():
+        generic, *special = (
+            _measure(subject, kind, states, blur) for kind, states in points.items()
+        )
     # A density may simply have no such points.
     return [generic, *(measure for measure in special if measure.status != INCONCLUSIVE)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from gaugehmc.checks.report import INCONCLUSIVE, Measure, Residuals, judged
 from gaugehmc.checks.subject import EPS, Subject, counted, is_hopeful, largest, per_state
+from gaugehmc.sampler.model import Trip
 from manifolds.tracing import Array
 
 # The return trip is repeated from a start moved by this much, to see how it amplifies an error.
@@ -17,6 +18,11 @@ _ROUNDINGS = 1000
 _SATURATED = 1e-3
 _ON_MANIFOLD = 1e-10
 _LEAST_STARTS = 4
+# A solver's error in the force, in units of its residual. A loose tolerance is no excuse for more
+# than the second.
+_RESIDUALS, _WORST_SOLVER_ERROR = 1.0, 1e-7
+_TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
+_RETURN_OVER_TOLERANCE = 1e4
 
 
 class _Returns(NamedTuple):
@@ -31,38 +37,55 @@ class _Returns(NamedTuple):
     distance: Array
 
 
-def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
+def _there_and_back(subject: Subject, q: Array, p: Array) -> tuple[Trip, Array, Array, Trip, Array]:
+    """The first trip, the start of the second, the second, and the residual."""
     there = subject.propose(q, p)
     hopeful = is_hopeful(there)
     # The others do not count, and a user's code should not have to cope with where they ended.
     q1, p1 = (np.where(per_state(hopeful, q), a, b) for a, b in ((there.q, q), (there.p, p)))
     back = subject.propose(q1, p1)
-    residual = np.where(back.failure == 0, largest(back.q - q, back.p - p), np.inf)
+    return there, q1, p1, back, np.where(back.failure == 0, largest(back.q - q, back.p - p), np.inf)
 
-    q_size, p_size = largest(q, q1), largest(p, p1)
+
+def _growth(
+    subject: Subject, q: Array, p: Array, back: Trip, q_size: Array, p_size: Array
+) -> Array:
+    """By how much the trip from q and p amplifies an error."""
     size = np.maximum(q_size, p_size)
 
     def response(nudge: float) -> Array:
-        direction = subject.momenta(q1)
-        q2 = q1 + per_state(nudge * q_size, q) * subject.sampler.normal_like(q)
-        p2 = p1 + per_state(nudge * p_size / largest(direction), q) * direction
+        direction = subject.momenta(q)
+        q2 = q + per_state(nudge * q_size, q) * subject.sampler.normal_like(q)
+        p2 = p + per_state(nudge * p_size / largest(direction), q) * direction
         nudged = subject.propose(*subject.near(q2, p2))
         return largest(nudged.q - back.q, nudged.p - back.p) / size
 
     # Among few degrees of freedom, one random nudge may miss the direction that grows.
-    tries = 3 if q[0].size < 1000 else 1
+    tries = 3 if q[0].size < 1000 and not subject.bench.tolerance else 1
     growth = np.fmax.reduce([response(_NUDGE) / _NUDGE for _ in range(tries)])
     # Cancellations between the ends make coarser roundings, which a nudge of the last bits redraws.
     growth = np.fmax.reduce([growth, *(response(4 * EPS) / (10 * EPS) for _ in range(tries - 1))])
     # Noise would pass for growth, but unlike growth it shows when the very same trip is repeated.
-    again = subject.propose(q1, p1)
-    growth = np.where(largest(again.q - back.q, again.p - back.p) > 0, 1.0, np.fmax(growth, 1.0))
+    again = subject.propose(q, p)
+    return np.where(largest(again.q - back.q, again.p - back.p) > 0, 1.0, np.fmax(growth, 1.0))
+
+
+def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
+    there, q1, p1, back, residual = _there_and_back(subject, q, p)
+    hopeful, q_size, p_size = is_hopeful(there), largest(q, q1), largest(p, p1)
+    size = np.maximum(q_size, p_size)
+    with subject.solved_to():
+        back = subject.propose(q1, p1) if subject.bench.tolerance else back
+        growth = _growth(subject, q1, p1, back, q_size, p_size)
+    solver_error = min(_RESIDUALS * subject.bench.tolerance, _WORST_SOLVER_ERROR) * size
     moves = subject.steps * subject.sampler.moves.forces_per_step
     # A constraint with cancellations rounds more coarsely, which shows in the points' own distance.
     blur = largest(subject.manifold.distance(q)).max()
     return _Returns(
         residual=residual,
-        threshold=_ROUNDINGS * np.maximum(EPS * size, blur) * growth * np.sqrt(moves),
+        threshold=(_ROUNDINGS * np.maximum(EPS * size, blur) + solver_error)
+        * growth
+        * np.sqrt(moves),
         delta_h=there.delta_h,
         iterations=there.iterations,
         field_norm=np.linalg.norm(q.reshape(len(q), -1), axis=1),
@@ -105,3 +128,29 @@ class RoundTrips:
         return judged(
             what, distances, _ON_MANIFOLD, "worst end of a trajectory, before it is put back"
         )
+
+
+def against_tolerance(subject: Subject) -> list[Measure]:
+    """Where the force holds a solver: the residual of the same trips at several tolerances."""
+    if not subject.bench.tolerance:
+        return []
+    q, p = next(subject.starts(subject.sampler.affordable(0.03, 2, 64)))
+    measures = []
+    for tolerance in _TOLERANCES:
+        with subject.solved_to(tolerance):
+            there, *_, residual = _there_and_back(subject, q, p)
+        what, residual = (
+            f"‖T(Tz) - z‖ at the tolerance {tolerance:.0e}",
+            residual[is_hopeful(there)],
+        )
+        measures.append(
+            judged(
+                what,
+                np.median(residual),
+                _RETURN_OVER_TOLERANCE * tolerance,
+                f"median of {len(residual)}",
+            )
+            if len(residual)
+            else Measure(what, INCONCLUSIVE, note="every trajectory failed or diverged")
+        )
+    return measures

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ from manifolds.tracing import Array
 EPS = float(np.finfo(float).eps)
 HOPELESS = 50.0
 """A proposal with a ΔH beyond this is never accepted, so nothing about it can bias a chain."""
+
+TIGHT = 1e-13
 
 _SPREADING_UPDATES = 3
 _NUMBERS_AT_ONCE = 2**19
@@ -169,12 +172,21 @@ class Subject:
             for _ in range(
                 _SPREADING_UPDATES if count > len(self.states) and q[0].size < 1000 else 0
             ):
+                self.bench.anchor(q)
                 trip = self.propose(q, self.momenta(q))
                 accepted = (
                     self.sampler.rng.exponential(size=len(q)) > trip.delta_h - trip.log_jacobian
                 )
                 q = np.where(per_state(accepted, q), trip.q, q)
+            self.bench.anchor(q)
             yield q, self.momenta(q)
+
+    @contextlib.contextmanager
+    def solved_to(self, tolerance: float = TIGHT) -> Iterator[None]:
+        """Differences of nearby trajectories would otherwise measure a solver's residual."""
+        self.bench.solve_to(tolerance)
+        yield
+        self.bench.solve_to(None)
 
     def propose(self, q: Array, p: Array) -> Trip:
         return self.bench.propose(q, p, self.dt, self.steps)

@@ -12,7 +12,7 @@ from gaugehmc.checks.energy import check_identity, check_momentum_law, check_ord
 from gaugehmc.checks.force import check_force
 from gaugehmc.checks.observables import check_observables
 from gaugehmc.checks.report import PASS, Check, Measure, Report
-from gaugehmc.checks.reversibility import RoundTrips
+from gaugehmc.checks.reversibility import RoundTrips, against_tolerance
 from gaugehmc.checks.subject import Sampler, Subject, Walk
 from gaugehmc.checks.volume import check_volume
 from gaugehmc.errors import InputError, finite_number, one_of
@@ -118,13 +118,16 @@ def verify(
                 *map(np.concatenate, zip(*(batch.outcome for batch in batches), strict=True))
             )
             law = [check_momentum_law(subject)] if is_own else []
-            return [check_order(subject), check_identity(outcome), *law]
+            with subject.solved_to():
+                return [check_order(subject), check_identity(outcome), *law]
         if name == "observables":
             is_proved = is_own and all(
                 measures(x)[0].status == PASS for x in ("reversibility", "volume")
             )
             return check_observables(sampler, states, observables, trusts_drift=is_proved)
-        return [trips().reversibility() if name == "reversibility" else trips().constraint()]
+        if name == "constraint":
+            return [trips().constraint()]
+        return [trips().reversibility(), *against_tolerance(subject)]
 
     found = {name: Check(name, tuple(measures(name))) for name in CHECKS if name in wanted}
     return Report(

@@ -39,6 +39,7 @@ def log_determinant(
 
     Both are NaN if a trajectory fails or diverges.
     """
+    subject.bench.anchor(q[None])
     centre = subject.bench.propose(q[None], p[None], dt, steps)
     if not is_hopeful(centre)[0]:
         return np.nan, np.nan
@@ -86,9 +87,9 @@ def check_volume(subject: Subject) -> Measure:
     # Chaos ruins the differences over a long trajectory. One step then stands for them all.
     for steps in dict.fromkeys([subject.steps, 1]):
         starts = (start for q, p in subject.starts(count) for start in zip(q, p, strict=True))
-        values, errors = np.transpose(
-            [log_determinant(subject, *z, subject.dt, steps) for z in starts]
-        )
+        with subject.solved_to():
+            found = [log_determinant(subject, *z, subject.dt, steps) for z in starts]
+        values, errors = np.transpose(found)
         usable = errors < _TOO_COARSE
         if usable.sum() > count / 2 or (steps == 1 and usable.any()):
             break

@@ -11,6 +11,8 @@ import typer
 
 from gaugehmc.cli.options import AsJson, DeviceName, Threads, parse_shape, parse_size, parse_twist
 from gaugehmc.errors import InputError, one_of
+from gaugehmc.fermions.measurements import Condensate, Pion
+from gaugehmc.fermions.wilson import WilsonFermions
 from gaugehmc.jit import open_device
 from gaugehmc.lattice.gauge import tools
 from gaugehmc.lattice.gauge.field import GaugeField
@@ -56,6 +58,11 @@ def measure(
     slices: Annotated[
         bool, typer.Option("--slices", help="The energy and charge of each time slice too.")
     ] = False,
+    kappa: Annotated[
+        float | None, typer.Option(metavar="K", help="Measure the pion and the condensate.")
+    ] = None,
+    csw: Annotated[float, typer.Option(metavar="C", help="For those quarks.")] = 0.0,
+    twisted_mass: Annotated[float, typer.Option(metavar="MU", help="For those quarks.")] = 0.0,
     shape: Shape = None,
     group: Group = None,
     twist: Twist = None,
@@ -72,6 +79,11 @@ def measure(
         raise InputError("--flow-step and --flow-action need --flow-time")
     if wilson_loops is not None:
         extras.append(WilsonLoops(*parse_size(wilson_loops)))
+    if kappa is not None:
+        quarks = WilsonFermions(kappa, csw=csw, twisted_mass=twisted_mass)
+        extras += [Pion(quarks), Condensate(quarks)]
+    elif csw or twisted_mass:
+        raise InputError("--csw and --twisted-mass need --kappa")
     if missing := [path for path in files if not path.exists()]:
         raise InputError(f"{missing[0]} does not exist")
     measuring, status = tools.Measuring(open_device(device, threads)), 0

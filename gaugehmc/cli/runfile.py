@@ -18,12 +18,14 @@ def example_text() -> str:
     return resources.files(__package__).joinpath("example.toml").read_text(encoding="utf-8")
 
 
-def _fold_keys(table: dict[str, Any]) -> dict[str, Any]:
+def _fold_keys(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return list(map(_fold_keys, table)) if isinstance(table, list) else table
     folded: dict[str, Any] = {}
     for key, value in table.items():
         if key.lower() in folded:
             raise InputError(f"the key {key.lower()!r} is given twice, in different letter case")
-        folded[key.lower()] = _fold_keys(value) if isinstance(value, dict) else value
+        folded[key.lower()] = _fold_keys(value)
     return folded
 
 
@@ -32,12 +34,20 @@ def _override(document: dict[str, Any], assignment: str) -> None:
     if not (key and equals and text):
         raise InputError(f"--set takes KEY=VALUE, such as action.beta=5.8, not {assignment!r}")
     *tables, name = key.lower().split(".")
-    for table in tables:
-        document = document.setdefault(table, {})
-        if not isinstance(document, dict):
+    while tables:
+        table = tables.pop(0)
+        number = int(tables.pop(0)) if tables and tables[0].isdecimal() else None
+        found = document.setdefault(table, {})
+        items = found if isinstance(found, list) else [found]
+        if not items or not all(isinstance(item, dict) for item in items):
             raise InputError(f"--set {key}: {table} is not a table")
+        if len(items) > 1 if number is None else number >= len(items):
+            raise InputError(
+                f"--set {key}: choose one of the tables from {table}.0 to {table}.{len(items) - 1}"
+            )
+        document = items[number or 0]
     try:
-        document[name] = tomllib.loads(f"value = {text}")["value"]
+        document[name] = _fold_keys(tomllib.loads(f"value = {text}")["value"])
     except tomllib.TOMLDecodeError:
         document[name] = text  # the shell has usually taken the quotes off a string
 
@@ -46,22 +56,27 @@ def _keys(table: Any = RunFile, prefix: str = "") -> list[str]:
     keys = []
     for name, field in table.model_fields.items():
         keys.append(prefix + name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if hasattr(kind, "model_fields"):
-                keys += _keys(kind, f"{prefix}{name}.")
+        for kind in _tables_in(field.annotation):
+            keys += _keys(kind, f"{prefix}{name}.")
     return keys
+
+
+def _tables_in(kind: Any) -> list[Any]:
+    if inner := get_args(kind):
+        return [table for part in inner for table in _tables_in(part)]
+    return [kind] if hasattr(kind, "model_fields") else []
 
 
 def _explain(error: ValidationError) -> str:
     # A mistyped key also leaves the right one missing, and is the better thing to report.
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    parts, known = list(map(str, problem["loc"])), _keys()
+    parts, known = [x for x in problem["loc"] if isinstance(x, str)], _keys()
     key = ".".join(parts)
     if problem["type"] == "extra_forbidden":
         misplaced = [other for other in known if other.split(".")[-1] == parts[-1]]
         hint = f"did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, known)
         return f"unknown key {key!r}: {hint}"
-    # Beyond the key, a location names a list's item or a member of a union.
+    # Beyond the key, a location names a member of a union.
     key = max((other for other in known if f"{key}.".startswith(f"{other}.")), key=len)
     if problem["type"] == "missing":
         return f"{key} is missing"

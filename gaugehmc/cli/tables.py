@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import hashlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gaugehmc.cli.options import extents_in
 from gaugehmc.errors import InputError, one_of
+from gaugehmc.fermions.measurements import Condensate, Pion
+from gaugehmc.fermions.solver import Solver
+from gaugehmc.fermions.wilson import WilsonFermions
 from gaugehmc.lattice.gauge.actions import ACTIONS, Action
 from gaugehmc.lattice.gauge.flow import Flow
 from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.lattice.gauge.matter import OUTER_SCHEME
 from gaugehmc.lattice.gauge.measurements import Measure, Measurement, WilsonLoops
 from gaugehmc.lattice.gauge.stout import Stout
 from gaugehmc.lattice.gauge.theory import GaugeTheory
 from gaugehmc.sampler.methods import HMC
+from gaugehmc.sampler.schemes import as_scheme, nested
 from gaugehmc.storage.configurations import names_a_file
 
 
@@ -31,6 +36,12 @@ def _extents(value: Any) -> Any:
     return (extents_in(value) or value) if isinstance(value, str) else value
 
 
+def _listed(value: Any) -> Any:
+    """One item stands for the list of it."""
+    return value if isinstance(value, list) else [value]
+
+
+Listed = BeforeValidator(_listed)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
 Extents = Annotated[list[Count], BeforeValidator(_extents)]
@@ -72,6 +83,66 @@ class ActionTable(_Smearable):
         return self.smearing(plain) if self.smearing else plain
 
 
+class SolverTable(Table):
+    action_tolerance: float | None = None
+    force_tolerance: float = Solver.force_tolerance
+    rational_tolerance: float | None = None
+    precision: str = Solver.precision
+    max_iterations: Count = Solver.max_iterations
+
+
+class FermionsTable(_Smearable):
+    kind: str = "wilson"
+    flavours: Count = 2
+    kappa: float
+    csw: float = 0.0
+    twisted_mass: float = 0.0
+    hasenbusch: Annotated[list[float], Listed] = []
+    spectrum: list[float] | None = None
+    solver: SolverTable = SolverTable()
+
+    def fermions(self) -> WilsonFermions:
+        one_of("kind of fermions", self.kind, ["wilson"])
+        own = self.model_dump(exclude={"kind", "stout", "solver"})
+        return WilsonFermions(**own, stout=self.smearing, solver=Solver(**self.solver.model_dump()))
+
+
+class _ValenceTable(_Smearable):
+    """What it leaves out is as in the first table of fermions."""
+
+    kappa: float | None = None
+    csw: float | None = None
+    twisted_mass: float | None = None
+    every: Count = 1
+
+    def quarks(self, sea: list[FermionsTable]) -> WilsonFermions | None:
+        keys = ("kappa", "csw", "twisted_mass", "stout")
+        own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+        shared = {key: getattr(first, key) for first in sea[:1] for key in (*keys, "solver")}
+        return FermionsTable(**shared | own).fermions() if "kappa" in shared | own else None
+
+
+class PionTable(_ValenceTable):
+    source: str = Pion.source
+    sources: Count = Pion.sources
+
+    def measurement(self, sea: list[FermionsTable]) -> Measurement:
+        return Pion(self.quarks(sea), source=self.source, sources=self.sources, every=self.every)
+
+
+class CondensateTable(_ValenceTable):
+    noises: Count = Condensate.noises
+
+    def measurement(self, sea: list[FermionsTable]) -> Measurement:
+        return Condensate(self.quarks(sea), noises=self.noises, every=self.every)
+
+
+class ScaleTable(Table):
+    integrator: str | list[float] = "omf4"
+    steps: Count = 1
+    terms: Count | None = None
+
+
 class HmcTable(Table):
     trajectories: Count
     thermalise: Whole = Field(0, ge=0)
@@ -79,6 +150,8 @@ class HmcTable(Table):
     length: float = Field(1.0, gt=0)
     integrator: str | list[float] = "omf4"
     steps: Count | None = None
+    terms: Count | None = None
+    inner: Annotated[list[ScaleTable], Listed] | None = None
     drift: str = "exponential"
     allow_bias: bool = False
     jitter: float = 0.0
@@ -86,8 +159,23 @@ class HmcTable(Table):
 
     def arguments(self) -> dict[str, Any]:
         stages = {"draws": self.trajectories, "thermalise": self.thermalise, "warmup": self.warmup}
-        own = self.model_dump(exclude={"trajectories", "drift", *stages})
-        return {**stages, "method": HMC(**own)}
+        scales = {"integrator", "terms", "inner"}
+        own = self.model_dump(exclude={"trajectories", "drift", *scales, *stages})
+        return {**stages, "method": HMC(integrator=self._scheme(), **own)}
+
+    def _scheme(self) -> Any:
+        if self.inner is None and self.terms is None:
+            return self.integrator
+        scales: list[Any] = [self, *([ScaleTable()] if self.inner is None else self.inner)]
+        *outer, innermost = scales
+        if innermost.terms:
+            raise InputError(
+                "the innermost time scale takes all the terms that are left: give it no terms"
+            )
+        scheme, steps = as_scheme(innermost.integrator), innermost.steps
+        for scale in reversed(outer):
+            scheme, steps = nested(scale.integrator, scheme, steps, scale.terms), scale.steps
+        return scheme
 
 
 class HeatBathTable(Table):
@@ -104,7 +192,7 @@ class HeatBathTable(Table):
 
 
 class MeasureTable(_Smearable):
-    observables: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+    observables: Annotated[list[str], Listed]
     every: Count = 1
 
     def measurement(self) -> Measurement:
@@ -149,21 +237,34 @@ class RunFile(Table):
     wilson_loops: WilsonLoopsTable | None = None
     flow: FlowTable | None = None
     save: SaveTable | None = None
+    fermions: Annotated[list[FermionsTable], Listed] = []
+    pion: PionTable | None = None
+    condensate: CondensateTable | None = None
+
+    @model_validator(mode="after")
+    def _with_outer_scheme(self) -> Self:
+        if self.hmc and self.fermions and "integrator" not in self.hmc.model_fields_set:
+            self.hmc.integrator = OUTER_SCHEME
+        return self
 
     def sample_arguments(self, folder: Path = Path()) -> dict[str, Any]:
         """A start file is looked for in the run file's `folder` too."""
         lattice, updates = self.lattice, self.hmc or self.heatbath
         if updates is None or (self.hmc and self.heatbath):
             raise InputError("a run file needs either [hmc] or [heatbath], and not both")
+        if self.hmc and (self.hmc.inner or self.hmc.terms) and not self.fermions:
+            raise InputError("hmc.inner and hmc.terms are for the time scales of [[fermions]]")
         group = parse_group(lattice.group, self.hmc.drift if self.hmc else None)
         target = GaugeTheory(
             lattice.shape,
             group,
             self.action.action(),
+            fermions=[table.fermions() for table in self.fermions],
             boundary=lattice.boundary,
             twist=lattice.twist,
         )
         measured = [x.measurement() for x in (self.measure, self.wilson_loops, self.flow) if x]
+        measured += [x.measurement(self.fermions) for x in (self.pion, self.condensate) if x]
         start = lattice.start.strip()
         return {
             "target": target,
@@ -182,7 +283,10 @@ class RunFile(Table):
     def digest(self) -> str:
         """Of the keys that cannot change when a run goes on."""
         free: Any = {"hmc": {"trajectories"}, "heatbath": {"updates"}, "save": True}
-        text = self.model_dump_json(exclude=free, exclude_defaults=True)
+        patient = self.model_copy(deep=True)
+        for table in patient.fermions:
+            table.solver.max_iterations = Solver.max_iterations
+        text = patient.model_dump_json(exclude=free, exclude_defaults=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 

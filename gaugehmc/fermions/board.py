@@ -98,12 +98,16 @@ class Board:
     def merge(self, even: Field, odd: Field, whole: Field) -> None:
         self._merge(even=even, odd=odd, whole=whole, **self.table)
 
-    def _gaussian(self, position: Array, seed: Array, trajectory: Array, element: Array) -> Array:
-        stream = Stream(seed, position[..., 0], trajectory, position[..., 1])
+    def _gaussian(
+        self, position: Array, seed: Array, chain: Array, trajectory: Array, element: Array
+    ) -> Array:
+        stream = Stream(
+            seed, np.where(chain < 0, position[..., 0], chain), trajectory, position[..., 1]
+        )
         normals = stream.normals(Purpose.PSEUDOFERMION, self.spinor.size, element)
         return self.spinor.unpack(normals * math.sqrt(0.5))
 
     def draw(self, noise: Field, stream: Stream, element: int) -> None:
         """With density ∝ exp(-η†η), on the even sites."""
-        positions = self.even.positions
-        self._draw(stream.seed, stream.trajectory, element, noise=noise, positions=positions)
+        numbers = (stream.seed, -1 if stream.chain is None else stream.chain, stream.trajectory)
+        self._draw(*numbers, element, noise=noise, positions=self.even.positions)

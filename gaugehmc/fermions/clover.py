@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def with_traces(lattice: GaugeLattice) -> GaugeLattice:
 
 def clover_blocks(strengths: Sequence[Array], dimensions: int) -> Array:
     """C for c_sw = 1."""
-    total = 0
+    total: Array = 0
     for (mu, nu), f in zip(planes(dimensions), strengths, strict=True):
         spin = gamma_product(dimensions, mu, nu)[:, :, None, :, None]
         total = total - spin * f[..., None, None, :, None, :]
@@ -70,7 +71,7 @@ def clover_slopes(z: Array, dimensions: int) -> list[Array]:
 def times_blocks(blocks: Array, psi: Array) -> Array:
     columns = psi.reshape(*psi.shape[:-2], -1)
     terms = (blocks[..., k] * columns[..., k, None] for k in range(columns.shape[-1]))
-    return sum(terms).reshape(psi.shape)
+    return functools.reduce(operator.add, terms).reshape(psi.shape)
 
 
 def invert(a: Array) -> tuple[Array, Array]:
@@ -96,15 +97,14 @@ class Clover:
 
     def __init__(self, board: Board, is_twisted: bool) -> None:
         lattice = board.lattice
-        d, size = lattice.dimensions, board.spinor.size // 4
-        self._strength = FieldStrength(board.grid, with_traces(lattice))
+        self._dimensions, size = lattice.dimensions, board.spinor.size // 4
+        self.strength = FieldStrength(board.grid, with_traces(lattice))
         self.diagonal = board.even.field(hermitian_codec(size))
         self.inverse = board.odd.field(hermitian_codec(size), 1 + is_twisted)
         self.log_det = board.odd.field(NUMBER)
 
         def clover_diagonal(*args: Array) -> Array:
-            *strengths, mass, csw = args
-            return mass * np.eye(size) + csw * clover_blocks(strengths, d)
+            return self.blocks(args[:-2], *args[-2:])
 
         def clover_inverse(*args: Array) -> list[Array]:
             twist = 1j * args[-1] * GAMMA5 * np.eye(size) if is_twisted else 0j
@@ -112,12 +112,17 @@ class Clover:
             parts = [(inverse + dagger(inverse)) / 2, 1j * (inverse - dagger(inverse)) / 2]
             return [np.sum(log_det, axis=-1), *parts[: 1 + is_twisted]]
 
-        reads = [At("f", i) for i in range(len(planes(d)))]
+        self.reads = reads = [At("f", i) for i in range(len(planes(self._dimensions)))]
         writes = [At("log_det"), *(At("inverse", i) for i in range(1 + is_twisted))]
         self._even = board.even.sweep(Stencil(clover_diagonal, [Row(reads, [At("diagonal")])]))
         self._odd = board.odd.sweep(Stencil(clover_inverse, [Row(reads, writes)]))
 
+    def blocks(self, strengths: Sequence[Array], mass: Array, csw: Array) -> Array:
+        """1/2κ + C."""
+        clover = clover_blocks(strengths, self._dimensions)
+        return mass * np.eye(clover.shape[-1]) + csw * clover
+
     def load(self, links: Field, mass: float, csw: float, mu: float) -> None:
-        f = self._strength(links)
+        f = self.strength(links)
         self._even(mass, csw, f=f, diagonal=self.diagonal)
         self._odd(mass, csw, mu, f=f, inverse=self.inverse, log_det=self.log_det)

@@ -114,7 +114,9 @@ class EvenOdd:
         for i, psi in enumerate(neighbours):
             e, rows = (-1) ** i * BLOCKS[self._dimensions][i // 2], self._rows[i // 2]
             u, first = links[..., first : first + rows, :], first + rows
-            total = total + whole(half(psi, e) @ (u if rows == group.n else group.completed(u)).mT, e)
+            total = total + whole(
+                half(psi, e) @ (u if rows == group.n else group.completed(u)).mT, e
+            )
         return total
 
     def sweep(
@@ -173,9 +175,7 @@ class EvenOdd:
         """The function `(sign, ρ, ψ, …)` that writes `then(Wψ, *reads)`, in two sweeps."""
 
         def to_even(hop: Array, psi: Array, *args: Array) -> Any:
-            *blocks, mass, twist = args[len(reads) :]
-            diagonal = times_blocks(blocks[0], psi) if blocks else mass * psi
-            return then(GAMMA5 * (diagonal - hop / 2) + 1j * twist * psi, *args[: len(reads)])
+            return then(_gamma5_d(hop, psi, *args[len(reads) :]), *args[: len(reads)])
 
         to_even.__name__ = then.__name__
         sweep = self.sweep(0, to_even, [At("psi"), *reads, *self._block_places(0)], writes)
@@ -187,9 +187,31 @@ class EvenOdd:
 
         return launch
 
+    def on_parity(self, parity: int, writes: Sequence[str]) -> Callable[..., None]:
+        """The function `(psi, source, …)` that writes Aψ - H source: one parity's rows of D."""
+        clover = self.clover
+
+        def rows_of_d(hop: Array, psi: Array, *args: Array) -> Array:
+            *strengths, mass, csw, mu = args
+            blocks = [clover.blocks(strengths, mass, csw)] if clover else []
+            return GAMMA5 * _gamma5_d(hop, psi, *blocks, mass, mu)
+
+        sweep = self.sweep(
+            parity, rows_of_d, [At("psi"), *(clover.reads if clover else ())], writes
+        )
+        strength = {"f": clover.strength.field} if clover else {}
+        return lambda **fields: sweep(*self.couplings, **fields, **strength)
+
     def apply(self, sign: float, rho: float, psi: Field, result: Field) -> Field:
         self._apply(sign, rho, psi, result=result)
         return result
+
+
+def _gamma5_d(hop: Array, psi: Array, *args: Array) -> Array:
+    """γ₅(Aψ - Hχ), from 2Hχ, ψ, any clover blocks, the mass and the twisted mass."""
+    *blocks, mass, twist = args
+    diagonal = times_blocks(blocks[0], psi) if blocks else mass * psi
+    return GAMMA5 * (diagonal - hop / 2) + 1j * twist * psi
 
 
 def _image(image: Array) -> Array:

@@ -74,7 +74,10 @@ class CloverForce:
         d, group = lattice.dimensions, with_traces(lattice).group
         algebra = Component(group, range(len(planes(d))))
         self._slopes = grid.field(algebra.momentum_codec, len(algebra.elements))
-        self._clear, self._force = clearing(grid, [algebra]), LoopForce(grid, lattice, [_leaves(lattice)])
+        self._clear, self._force = (
+            clearing(grid, [algebra]),
+            LoopForce(grid, lattice, [_leaves(lattice)]),
+        )
         slopes = [At("slopes", i) for i in algebra.elements]
 
         def added(old: tuple[Array, ...], z: Array) -> list[Array] | Array:
@@ -112,7 +115,9 @@ class PairForce:
         grid = board.grid
         self._x, self._y = board.work("x", grid), board.work("y", grid)
         self._hopping = grid.once(PairForce, lambda: grid.sweep(_hopping_kick(board)))
-        self.clover = grid.once(CloverForce, lambda: CloverForce(board)) if operator.clover else None
+        self.clover = (
+            grid.once(CloverForce, lambda: CloverForce(board)) if operator.clover else None
+        )
 
     def kick(self, links: Field, p: Field, weight: float, x: Field, y: Field) -> None:
         """The clover term's share waits for `clover.kick`."""

@@ -7,6 +7,7 @@ result depends neither on the other chains, nor on when Python looks.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -201,7 +202,9 @@ class Krylov:
         while (active := values[Scalar.ACTIVE] > 0).any():
             way_to_go = math.log((values[Scalar.RESIDUAL] / values[Scalar.TARGET])[active].max())
             batch = self._batch(way_to_go, done, bool(shifted or watches))
-            self._board.grid.device.repeat(batch, lambda s=shifted: self._iterate(rhos[0], s, watches))
+            self._board.grid.device.repeat(
+                batch, functools.partial(self._iterate, rhos[0], shifted, watches)
+            )
             before, values, done = values, per_chain.read(systems[0].scalars), done + batch
             made = (before[Scalar.ITERATIONS_LEFT] - values[Scalar.ITERATIONS_LEFT]).astype(int)
             self._learn_rate(values, most_iterations, active)

@@ -6,13 +6,14 @@ loaded with the links at which it is asked for.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 import numpy as np
 
+from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.fermions.rational import Rational, inverse_root
-from gaugehmc.fermions.solver import Inverter, Solver
+from gaugehmc.fermions.solver import Solver
 from gaugehmc.fermions.spin import dot
 from gaugehmc.jit import At, Field
 from gaugehmc.lattice.totals import Density, Summation
@@ -28,19 +29,6 @@ _ROOM = np.array([1.5, 1 / 1.05])
 
 Pair = tuple[float, Field, Field]
 """w, X and Y in δS = -2w Re Y†δW X."""
-
-
-class Pseudofermion(Protocol):
-    singular_values: Array
-    """The least and greatest of W for each chain at the latest draw, if they were needed."""
-
-    def draw(self, noise: Field) -> None: ...
-
-    def action(self) -> Array:
-        """As limbs (chain, limb)."""
-
-    def pairs(self) -> Iterator[Pair]:
-        """The fields of one are overwritten by the next."""
 
 
 def square(b: Array, weight: Array) -> list[Array]:
@@ -65,24 +53,44 @@ class Forms:
 
     def inverse(self, weight: float, b: Field) -> Array:
         """After a solve for b."""
-        return self._inverse(weight, b=b, x=self._inverter.x, image=self._inverter.image).limbs[:, 0]
+        return self._inverse(weight, b=b, x=self._inverter.x, image=self._inverter.image).limbs[
+            :, 0
+        ]
 
 
-class TwoFlavours:
+class Pseudofermion(ABC):
+    def __init__(self, inverter: Inverter) -> None:
+        self._inverter, self._forms = inverter, Forms(inverter)
+        self._board = board = inverter.board
+        self._phi, self._source = board.even.field(board.spinor), board.work("source")
+        self.singular_values = np.full((2, board.grid.layout.chains), np.nan)
+        """The least and greatest of W for each chain at the latest draw, if they were needed."""
+
+    @property
+    def _tolerance(self) -> float:
+        return self._inverter.solver.for_action(self._board.components)
+
+    @abstractmethod
+    def draw(self, noise: Field) -> None: ...
+
+    @abstractmethod
+    def action(self) -> Array:
+        """As limbs (chain, limb)."""
+
+    @abstractmethod
+    def pairs(self) -> Iterator[Pair]:
+        """The fields of one are overwritten by the next."""
+
+
+class TwoFlavours(Pseudofermion):
     """det W†W / det V†V, where V has the greater ρ. With no such V, det W†W.
 
     S = |W⁻†V†φ|².
     """
 
-    def __init__(
-        self, inverter: Inverter, solver: Solver, rho: float, greater_rho: float | None
-    ) -> None:
-        self._inverter, self._solver, self._forms = inverter, solver, Forms(inverter)
+    def __init__(self, inverter: Inverter, rho: float, greater_rho: float | None) -> None:
+        super().__init__(inverter)
         self._rho, self._greater = rho, greater_rho
-        self._board = board = inverter.board
-        self._phi, self._source = board.even.field(board.spinor), board.work("source")
-        self._tolerance = solver.for_action(board.components)
-        self.singular_values = np.full((2, board.grid.layout.chains), np.nan)
 
     def draw(self, noise: Field) -> None:
         inverter = self._inverter
@@ -103,31 +111,27 @@ class TwoFlavours:
         return self._forms.inverse(1.0, self._solve(self._tolerance))
 
     def pairs(self) -> Iterator[Pair]:
-        self._solve(self._solver.force_tolerance)
+        self._solve(self._inverter.solver.force_tolerance)
         if self._greater is not None:
             self._board.combine(self._inverter.image, -1.0, self._phi)
         yield 1.0, self._inverter.x, self._inverter.image
 
 
-class OneFlavour:
+class OneFlavour(Pseudofermion):
     """|det W| for μ = 0, by S = φ†R(W†W)φ with R(y) ≈ 1/√y.
 
-    In the draw and in the action, R is exact to the solver's tolerance over the whole spectrum: that
-    is checked each time, and its range grows if need be. The force has a fixed and rougher R, whose
-    errors can only cost acceptance.
+    In the draw and in the action, R is exact to the solver's tolerance over the whole spectrum:
+    that is checked each time, and its range grows if need be. The force has a fixed and rougher R,
+    whose errors can only cost acceptance.
     """
 
     def __init__(self, inverter: Inverter, solver: Solver, spectrum: tuple[float, float]) -> None:
-        self._inverter, self._solver, self._forms = inverter, solver, Forms(inverter)
-        self._board = board = inverter.board
-        self._spectrum = np.array(spectrum)
-        self._phi, self._source = board.even.field(board.spinor), board.work("source")
-        self._tolerance = solver.for_action(board.components)
-        # Its errors add up like noise, to far less than 1 in ΔH.
-        rough = solver.rational_tolerance or min(1e-4, 3e-3 / board.components**0.5)
-        self._of_force = inverse_root(*spectrum, rough)
-        inverter.reserve(len(self._of_force.mu))
-        self.singular_values = np.full((2, board.grid.layout.chains), np.nan)
+        super().__init__(inverter)
+        self._spectrum = spectrum
+        inverter.reserve(len(self._of_force(solver).mu))
+
+    def _of_force(self, solver: Solver) -> Rational:
+        return inverse_root(*self._spectrum, solver.for_rational_force(self._board.components))
 
     def _over_whole_spectrum(
         self, field: Field, attempt: Callable[[Rational, Field, Array], None]
@@ -140,7 +144,7 @@ class OneFlavour:
         inverter, found = self._inverter, np.full_like(self.singular_values, np.nan)
         pending = np.ones(found.shape[1], bool)
         for times in range(_WIDENINGS + 1):
-            lowest, highest = bounds = self._spectrum * _ALLOWANCE * _WIDENING**times
+            lowest, highest = bounds = _ALLOWANCE * self._spectrum * _WIDENING**times
             self._board.combine(self._source, pending, field, keeps=False)
             attempt(inverse_root(lowest, highest, self._tolerance), self._source, pending)
             found = np.where(pending, inverter.singular_values, found)
@@ -178,6 +182,6 @@ class OneFlavour:
         return choose(is_outside, np.nan, limbs)
 
     def pairs(self) -> Iterator[Pair]:
-        inverter, r = self._inverter, self._of_force
-        for k in inverter.solve_each(r.mu, self._phi, self._solver.force_tolerance):
+        inverter, r = self._inverter, self._of_force(self._inverter.solver)
+        for k in inverter.solve_each(r.mu, self._phi, inverter.solver.force_tolerance):
             yield float(r.residues[k]), inverter.x, inverter.image

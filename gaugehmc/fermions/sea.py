@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gaugehmc.fermions.forces import PairForce
+from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.fermions.pseudofermions import Forms, OneFlavour, Pseudofermion, TwoFlavours
-from gaugehmc.fermions.solver import Inverter
 from gaugehmc.jit import At, Field, Grid
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.stout import SmearedLinks
@@ -31,10 +31,11 @@ class Sea:
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, quarks: WilsonFermions, first: int):
         self._quarks, self._first, solver = quarks, first, quarks.solver
+        self._solver, self.tolerance = solver, solver.force_tolerance
         self._inverter = inverter = Inverter.of(grid, lattice, quarks.couplings, solver)
         self._board, self._forms = inverter.board, Forms(inverter)
         self._terms: list[Pseudofermion] = [
-            TwoFlavours(inverter, solver, *rhos) for rhos in quarks.two_flavour_terms
+            TwoFlavours(inverter, *rhos) for rhos in quarks.two_flavour_terms
         ]
         if quarks.flavours % 2:
             spectrum = quarks.spectrum_in(lattice.dimensions)
@@ -47,7 +48,11 @@ class Sea:
         self._failed = np.zeros(grid.layout.chains, bool)
 
     def _load(self, links: Field) -> None:
-        self._inverter.load(links, self._quarks.couplings, self._quarks.solver)
+        self._inverter.load(links, self._quarks.couplings, self._solver)
+
+    def solve_to(self, tolerance: float | None) -> None:
+        own, components = self._quarks.solver, self._board.components
+        self._solver = own.with_force_tolerance(tolerance, components) if tolerance else own
 
     def _count(self, term: int) -> None:
         iterations, failed = self._inverter.take_counts()
@@ -98,5 +103,8 @@ class Sea:
     def tally(self) -> Tally:
         spectra = np.stack([term.singular_values for term in self._terms], axis=-1)
         tally = Tally(self._failed, self._iterations, *spectra)
-        self._failed, self._iterations = np.zeros_like(self._failed), np.zeros_like(self._iterations)
+        self._failed, self._iterations = (
+            np.zeros_like(self._failed),
+            np.zeros_like(self._iterations),
+        )
         return tally

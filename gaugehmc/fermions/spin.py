@@ -1,7 +1,7 @@
 """Dirac matrices in the chiral basis. A spinor has the axes (chirality, spin, colour).
 
 γ_μ = [[0, e_μ], [e_μ†, 0]] and γ₅ = diag(1, -1), with e_t = -1 and e_k = -iσ_k in four dimensions,
-or e_x = -i in two. So (1 ∓ γ_μ)ψ = (h, ∓e_μ†h), which has only the half h = ψ₊ ∓ e_μψ₋ to transport.
+or e_x = -i in two. So (1 ∓ γ_μ)ψ = (h, ∓e_μ†h), and only the half h = ψ₊ ∓ e_μψ₋ is transported.
 """
 
 from __future__ import annotations
@@ -12,7 +12,10 @@ from manifolds.tracing import Array
 
 _PAULI = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 
-BLOCKS: dict[int, Array] = {2: np.array([[[-1j]], [[-1]]]), 4: np.array([*-1j * _PAULI, -np.eye(2)])}
+BLOCKS: dict[int, Array] = {
+    2: np.array([[[-1j]], [[-1]]]),
+    4: np.array([*-1j * _PAULI, -np.eye(2)]),
+}
 """e_μ for each number of dimensions, with time last."""
 
 GAMMA5 = np.array([1.0, -1.0])[:, None, None]

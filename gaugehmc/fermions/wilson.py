@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ _MAX_SPLITTINGS = 16
 # float32 must hold the fourth power of each.
 _LARGEST_COUPLING = 1e6
 _LOWEST_EIGENVALUE = 0.01
+_TYPICAL_ITERATIONS = 60
 
 
 def _numbers(name: str, values: Any) -> tuple[float, ...]:
@@ -79,7 +81,9 @@ class WilsonFermions(Fermions):
 
     def _check_together(self) -> None:
         if self.flavours % 2 and self.twisted_mass:
-            raise InputError("a twisted mass needs pairs of flavours: one alone has a complex det D")
+            raise InputError(
+                "a twisted mass needs pairs of flavours: one alone has a complex det D"
+            )
         if self.hasenbusch and self.flavours == 1:
             raise InputError("Hasenbusch masses split a pair of flavours, and there is only one")
         if len(self.hasenbusch) > min(len(set(self.hasenbusch)), _MAX_SPLITTINGS):
@@ -130,7 +134,9 @@ class WilsonFermions(Fermions):
         if boundaries.twist:
             raise InputError("a twist is for pure gauge theory: fermions would feel its phases")
         if lattice.group.n > MAX_COLOURS:
-            raise InputError(f"{lattice.group} is too large for fermions: the limit is N = {MAX_COLOURS}")
+            raise InputError(
+                f"{lattice.group} is too large for fermions: the limit is N = {MAX_COLOURS}"
+            )
         if self.stout:
             self.stout.planes(lattice)
 
@@ -148,21 +154,13 @@ class WilsonFermions(Fermions):
         pairs: list[tuple[float, float] | None] = [None] * len(self.two_flavour_terms)
         return pairs + [self.spectrum_in(dimensions)] * (self.flavours % 2)
 
+    def nanoseconds(self, lattice: GaugeLattice) -> float:
+        sites = math.prod(lattice.shape)
+        each = sites * (lattice.dimensions * (lattice.group.n + 1)) ** 2 / 6
+        return _TYPICAL_ITERATIONS * each * (len(self.two_flavour_terms) + 3 * (self.flavours % 2))
+
     def on(self, grid: Grid, lattice: GaugeLattice, first_term: int) -> Sea:
         return Sea(grid, lattice, self, first_term)
-
-    @property
-    def tolerance(self) -> float:
-        return self.solver.force_tolerance
-
-    def with_tolerance(self, tolerance: float) -> WilsonFermions:
-        solver = dataclasses.replace(
-            self.solver,
-            action_tolerance=min(tolerance, self.solver.action_tolerance or 1e-10),
-            force_tolerance=tolerance,
-            rational_tolerance=min(tolerance, self.solver.rational_tolerance or 1e-4),
-        )
-        return dataclasses.replace(self, solver=solver)
 
     def as_json(self) -> dict[str, Any]:
         members = dataclasses.asdict(self)

@@ -118,7 +118,9 @@ class Emitter(Walker):
         """Between float and double, or vectors of them."""
         if given == wanted:
             return value
-        return self.emit(f"{'fpext' if 'float' in given else 'fptrunc'} {given} {value} to {wanted}")
+        return self.emit(
+            f"{'fpext' if 'float' in given else 'fptrunc'} {given} {value} to {wanted}"
+        )
 
     def emit(self, instruction: str) -> str:
         register = f"%v{next(self._numbers)}"
@@ -185,7 +187,9 @@ class Emitter(Walker):
         if kind > Kind.REAL:
             return Value(scalar, scalar)
         vector = self.type(kind)
-        first = self.emit(f"insertelement {vector} poison, {self.type(kind, False)} {scalar}, i32 0")
+        first = self.emit(
+            f"insertelement {vector} poison, {self.type(kind, False)} {scalar}, i32 0"
+        )
         mask = f"<{self.lanes} x i32> zeroinitializer"
         return Value(self.emit(f"shufflevector {vector} {first}, {vector} poison, {mask}"), scalar)
 

@@ -147,7 +147,9 @@ class _KernelEmitter(Emitter):
         for _, start, line, is_written in self._wanted[:count]:
             address = ("ptr", self.element(start, line * _CACHE_LINE, "i8"))
             intent, into_l1, as_data = ("i32", str(int(is_written))), ("i32", "3"), ("i32", "1")
-            self.lines.append(self.call("void", "llvm.prefetch.p0", address, intent, into_l1, as_data))
+            self.lines.append(
+                self.call("void", "llvm.prefetch.p0", address, intent, into_l1, as_data)
+            )
         del self._wanted[:count]
 
     def primitive(self, node: Node, *args: Any) -> Value:
@@ -201,7 +203,9 @@ class _KernelEmitter(Emitter):
         args: list[Any] = []
         for place, operand in enumerate(kernel.reads):
             address = self._locate(entries, row, place, operand)
-            args += [Stored(address, i, operand.kind, _element(operand)) for i in range(operand.size)]
+            args += [
+                Stored(address, i, operand.kind, _element(operand)) for i in range(operand.size)
+            ]
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
             args.append(self.uniform(self._word(row, word, kind), kind))

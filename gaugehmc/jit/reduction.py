@@ -86,4 +86,6 @@ class PerChain:
     def write(self, field: Field, values: Array) -> None:
         """The inverse of `read`."""
         self.grid.device.flush()
-        field.array[:] = self.grid.device.from_host(values[:, self.grid.layout.sites].swapaxes(0, 1))
+        field.array[:] = self.grid.device.from_host(
+            values[:, self.grid.layout.sites].swapaxes(0, 1)
+        )

@@ -13,10 +13,11 @@ from gaugehmc.lattice.totals import fetch
 from gaugehmc.sampler import model
 from gaugehmc.sampler.hmc import conclude, trajectory
 from gaugehmc.sampler.model import Request, Trip
+from gaugehmc.sampler.randomness import Stream
 from manifolds.tracing import Array
 
 
-class LatticeBench:
+class LatticeBench(model.Bench):
     """`request.chains` states at a time."""
 
     def __init__(self, theory: Theory, request: Request) -> None:
@@ -25,20 +26,39 @@ class LatticeBench:
         self._p = self._grid.field(theory.content.momenta, shared="momenta")
         self._point, self._momentum = theory.content.host_point, theory.content.host_momentum
         self._grid.check_memory()
+        self.tolerance = max((matter.tolerance for matter in self._system.matter), default=0.0)
+        self._anchors: Array = None
+        # The same noise in every row, so that a state's pseudofermions do not depend on its place.
+        self._noise = Stream(request.seed, 0, 0)
+
+    def solve_to(self, tolerance: float | None) -> None:
+        for matter in self._system.matter:
+            matter.solve_to(tolerance)
+
+    def anchor(self, q: Array) -> None:
+        if self._system.matter:
+            self._anchors = q
+            self._noise = self._noise._replace(trajectory=self._noise.trajectory + 1)
 
     def _each(self, function: Callable[[], Sequence[Array]], *states: Array) -> list[Array]:
         """Call a function with the fields q and p set to each batch of states in turn."""
         layout = self._grid.layout
         fields = (self._q.seen_through(self._point), self._p.seen_through(self._momentum))
 
+        def upload(field: Field, values: Array) -> None:
+            shape = (layout.chains, *layout.shape, -1, *values.shape[2:])
+            self._grid.upload(field, values.reshape(shape))
+
         def on_batch(*batch: Array) -> Sequence[Array]:
-            for field, values in zip(fields, batch, strict=False):
-                self._grid.upload(
-                    field, values.reshape(layout.chains, *layout.shape, -1, *values.shape[2:])
-                )
+            if self._system.matter:
+                upload(fields[0], batch[-1])
+                self._system.refresh_matter(self._q, self._noise)
+            for field, values in zip(fields, batch[: len(states)], strict=False):
+                upload(field, values)
             return function()
 
-        return model.in_batches(on_batch, layout.chains, *states)
+        anchors = [np.broadcast_to(self._anchors, states[0].shape)] if self._system.matter else []
+        return model.in_batches(on_batch, layout.chains, *states, *anchors)
 
     def _download(self, field: Field, codec: Codec) -> Array:
         values = self._grid.download(field.seen_through(codec))
@@ -66,9 +86,13 @@ class LatticeBench:
             path = trajectory(system, self._moves, self._q, momenta, dt, steps)
             unprojected = self._download(path.q, self._point)
             result = Trip.of(conclude(system, energy, path), unprojected)
-            return result._replace(
-                q=self._download(result.q, self._point),
-                p=result.p.sign * self._download(self._p, self._momentum),
+            return (
+                system.tally()
+                .added_to(result)
+                ._replace(
+                    q=self._download(result.q, self._point),
+                    p=result.p.sign * self._download(self._p, self._momentum),
+                )
             )
 
         return Trip(*self._each(trip, q, p))

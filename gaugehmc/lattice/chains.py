@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self
 
@@ -26,6 +27,7 @@ from manifolds.tracing import Array
 
 STARTS = ("cold", "hot")
 _TRAJECTORIES_OF_LUCK = 64
+_MOST_FAILURES_IN_A_ROW = 5
 
 
 class Theory(Protocol):
@@ -71,7 +73,8 @@ class LatticeChains:
         self._grid, self.state = self.system.grid, State(q, [], self.system.kept)
         self._transfer, self._functions = Transfer(self._grid, theory.content), request.observables
         self._luck: tuple[int, Luck] | None = None
-        self._tally = self.system.tally()
+        self._tally, self._failures = self.system.tally(), np.zeros(request.chains, int)
+        self.latest_update = 0
 
     def started(self, init: Any) -> Self:
         grid, q = self._grid, self.state.q
@@ -114,6 +117,14 @@ class LatticeChains:
         if system.matter:
             self._tally = system.tally()
             outcome = self._tally.added_to(outcome)
+            self._failures = (self._failures + 1) * self._tally.failed
+            if self._failures.max() >= _MOST_FAILURES_IN_A_ROW:
+                raise InputError(
+                    f"the fermion solver did not converge in {_MOST_FAILURES_IN_A_ROW} "
+                    "trajectories in a row: raise its max_iterations, or take heavier quarks or a "
+                    "looser tolerance"
+                )
+        self.latest_update = first
         return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
 
     def example(self) -> Batch:
@@ -140,8 +151,11 @@ class LatticeChains:
             meter("terms/seconds", 200, self.system.force_seconds),
         ]
         for name in Tally._fields[1:] if self.system.matter else ():
-            meters.append(meter(f"terms/{name}", 1, lambda _, x=name: getattr(self._tally, x)))
+            meters.append(meter(f"terms/{name}", 1, functools.partial(self._tallied, name)))
         return meters
+
+    def _tallied(self, name: str, _: Field) -> Array:
+        return getattr(self._tally, name)
 
     def points(self) -> Array:
         self.system.release_proposal()

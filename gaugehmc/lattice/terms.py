@@ -49,9 +49,14 @@ class Matter(Protocol):
     """
 
     term_count: int
+    tolerance: float
+    """The relative residual of the solves in its force."""
+
+    def solve_to(self, tolerance: float | None) -> None:
+        """Use another one, with nothing else rougher than that. None goes back to its own."""
 
     def refresh(self, q: Field, stream: Stream) -> Totals:
-        """Draw the fields, and return the value."""
+        """Draw the fields, and return the value. All chains share a stream that names one."""
 
     def value(self, q: Field) -> Totals: ...
 

@@ -43,10 +43,10 @@ def _panels(rows: int, widths: list[int], height: float = 2.4) -> tuple[Figure, 
     return figure, figure.subplots(rows, len(widths), width_ratios=widths, squeeze=False)
 
 
-def _trace(axes: Any, values: Array, label: str, per: str = "trajectory") -> None:
+def _trace(axes: Any, values: Array, label: str, per: str = "trajectory", **style: Any) -> None:
     stride = math.ceil(values.shape[1] / _MOST_POINTS)
     for chain in values[:_MOST_CHAINS]:
-        axes.plot(np.arange(1, len(chain) + 1)[::stride], chain[::stride], alpha=0.8)
+        axes.plot(np.arange(1, len(chain) + 1)[::stride], chain[::stride], alpha=0.8, **style)
     axes.set(xlabel=per, ylabel=label)
 
 
@@ -58,7 +58,7 @@ def _histogram(axes: Any, values: Array, **options: Any) -> None:
 
 
 def _shown(run: Run) -> dict[str, Array]:
-    derived = (*SCALES, "flowed_topological_charge")
+    derived = (*SCALES, "flowed_topological_charge", *(f"{x}_mass" for x in run.correlators))
     names = [n for n, x in run.series.items() if x.size and n not in derived]
     return {n: run.series[n] for n in names if not n.startswith("wilson_loop_")} | run.coordinates
 
@@ -170,6 +170,40 @@ def _wilson_loops(run: Run) -> Figure | None:
     return figure
 
 
+def _solves(run: Run) -> Figure | None:
+    spectra = run.settings["about"].get("spectra")
+    if not spectra:
+        return None
+    figure, (axes,) = _panels(1, [1] * (2 + any(spectra)), height=3)
+    for i, name in enumerate(run.settings["about"]["terms"]):
+        axes[1].plot(run.terms["force"][0, :, i], marker=".", label=name, color=f"C{i}")
+    for i, spectrum in enumerate(spectra):
+        _trace(axes[0], run.terms["iterations"][:1, :, i], "iterations", color=f"C{i}")
+        for end, bound in zip(("lowest", "highest"), spectrum or (), strict=False):
+            _trace(axes[2], run.terms[end][:1, :, i], "singular values", color=f"C{i}")
+            axes[2].axhline(bound, color=f"C{i}", linestyle="--")
+            axes[2].set(yscale="log")
+    axes[1].set(xlabel="measurement", ylabel="RMS force", yscale="log")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _correlators(run: Run) -> Figure | None:
+    correlators = {name: x for name, x in run.correlators.items() if x.size}
+    if not correlators:
+        return None
+    figure, ((left, right),) = _panels(1, [1, 1], height=3)
+    for name, values in correlators.items():
+        _with_errors(left, np.arange(values.shape[-1]), values, marker=".", label=name)
+        masses = run.effective_mass(name)
+        errors = np.nan_to_num([x.error for x in masses])
+        right.errorbar(np.arange(len(masses)) + 0.5, [x.mean for x in masses], errors, fmt=".")
+    left.set(xlabel="t", ylabel="C(t)", yscale="log")
+    left.legend(frameon=False)
+    right.set(xlabel="t", ylabel="effective mass")
+    return figure
+
+
 _SECTIONS: list[tuple[str, str, Callable[[Run], Figure | None]]] = [
     (
         "Histories",
@@ -177,10 +211,16 @@ _SECTIONS: list[tuple[str, str, Callable[[Run], Figure | None]]] = [
         _histories,
     ),
     ("ΔH and acceptance", "Divergent trajectories are left out of ΔH.", _acceptance),
+    (
+        "Fermion solves",
+        "Of the first chain. A force is accurate between its dashed lines.",
+        _solves,
+    ),
     ("Autocorrelation", "Lags count the draws or measurements of each series.", _autocorrelation),
     ("Flow", "t₀ is where t²⟨E⟩ meets the dashed line. Each charge is one configuration's.", _flow),
     ("Topology", "In four dimensions, the charge is that at the end of the flow.", _topology),
     ("Wilson loops", "Means that are not positive are off the scale.", _wilson_loops),
+    ("Pion", "Each mass fits a cosh to two neighbouring times.", _correlators),
 ]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from gaugehmc.analysis import convergence
 from gaugehmc.analysis.convergence import Convergence
 from gaugehmc.analysis.estimates import Estimate, estimate
+from gaugehmc.analysis.masses import effective_mass, plateau_series
 from gaugehmc.analysis.scales import SCALES, scale_series
 from gaugehmc.errors import InputError, suggestion
 from gaugehmc.jit.gpu_arrays import on_host
@@ -49,7 +50,10 @@ class Run:
     measurements: dict[str, Array]
     """Of shape (chains, measurements, …)."""
     terms: dict[str, Array]
-    """On a lattice, samples (chains, sample, term) of each term's RMS "force" and its "seconds"."""
+    """On a lattice, samples (chains, sample, term) of each term's RMS "force" and its "seconds".
+
+    With fermions, each trajectory has its "iterations", and "lowest" and "highest" singular values.
+    """
     draws: Array | None
     """Of shape (chains, draws, *point). A product has records of its parts, and a lattice none."""
     final: Array | None
@@ -74,6 +78,18 @@ class Run:
         flows = (x for x in self.settings["measure"].values() if x["kind"] == "flow")
         return next((flow["reference"] for flow in flows), None)
 
+    @property
+    def correlators(self) -> dict[str, Array]:
+        """Those of each `Pion`, by its name."""
+        names = (x["name"] for x in self.settings["measure"].values() if x["kind"] == "pion")
+        return {name: self.measurements[f"{name}_correlator"] for name in names}
+
+    def effective_mass(self, name: str = "pion") -> list[Estimate]:
+        """From C(t)/C(t + 1), for each t before the middle of the lattice."""
+        if name not in self.correlators:
+            raise InputError(f"this run has no measurement Pion(name={name!r})")
+        return effective_mass(self.correlators[name])
+
     @functools.cached_property
     def series(self) -> dict[str, Array]:
         """Every real number that is observed or measured, or follows from those, by name."""
@@ -85,6 +101,9 @@ class Run:
         for name in ("energy_clover", "topological_charge"):
             if f"flow_{name}" in measured:
                 found[f"flowed_{name}"] = measured[f"flow_{name}"][..., -1]
+        for name, correlators in self.correlators.items():
+            if (masses := plateau_series(correlators)) is not None:
+                found[f"{name}_mass"] = masses
         if self.flow_reference and measured["flow_t"].size:
             times, curves = measured["flow_t"][0, 0], measured["flow_t2_energy"]
             scales = {x: scale_series(x, times, curves, self.flow_reference) for x in SCALES}
@@ -108,6 +127,10 @@ class Run:
         series = {**self.coordinates, **self.stats, **self.series}
         if name in SCALES and name not in series:
             raise InputError(f"{name} needs {summaries.lack_of_scale(self)}")
+        if name not in series and name.removesuffix("_mass") in self.correlators:
+            raise InputError(
+                f"{name} needs a correlator that falls towards the middle of the lattice"
+            )
         if name not in series:
             raise InputError(f"this run has no observable {name!r}: {suggestion(name, series)}")
         return estimate(series[name])

@@ -54,6 +54,11 @@ def numbers(run: Run) -> dict[str, Any]:
         "terms": _terms(run),
         "warnings": run.warnings,
     }
+    for name in run.correlators:
+        masses = run.effective_mass(name)
+        found.setdefault("effective_masses", {})[name] = [
+            _known(dataclasses.asdict(x)) for x in masses
+        ]
     if run.parameters:
         energy = convergence.e_bfmi(stats["energy"]) if trajectories > 1 else math.nan
         found |= _known({"e_bfmi": float(np.median(energy))})
@@ -74,8 +79,29 @@ def _terms(run: Run) -> list[dict[str, Any]]:
             "forces_per_trajectory": moves.force_evaluations(method.steps, i),
             "seconds_per_force": float(np.median(run.terms["seconds"][..., i])),
         }
+        | _solves(run, i)
         for i, name in enumerate(names)
     ]
+
+
+def has_fermions(run: Run) -> bool:
+    return "iterations" in run.terms
+
+
+def _solves(run: Run, term: int) -> dict[str, Any]:
+    spectra = run.settings["about"].get("spectra", [])
+    if term >= len(spectra):
+        return {}
+    found: dict[str, Any] = {
+        "iterations_per_trajectory": float(run.terms["iterations"][..., term].mean())
+    }
+    if spectra[term]:
+        lowest, highest = (run.terms[end][..., term].ravel() for end in ("lowest", "highest"))
+        seen = _known(
+            {"lowest": np.fmin.reduce(lowest).item(), "highest": np.fmax.reduce(highest).item()}
+        )
+        found |= {"spectrum": list(spectra[term]), "spectrum_seen": list(seen.values())}
+    return found
 
 
 def exp_minus_delta_h(run: Run) -> Estimate:
@@ -101,7 +127,11 @@ def warnings(run: Run) -> list[str]:
         return ["no draws have been kept yet"]
     is_biased = not isinstance(run.method, HeatBath) and run.method.allow_bias
     found = ["allow_bias is on, so these may not be draws of the target"] * is_biased
-    found += diagnostics.of_transitions(run.stats)
+    found += diagnostics.of_acceptance(run.stats)
+    if has_fermions(run):
+        found += diagnostics.of_fermion_solves(run.stats, _terms(run))
+    else:
+        found += diagnostics.of_drift_solves(run.stats)
     if run.parameters:
         found += convergence.of_dynamics(run.stats, run.coordinates)
         found += convergence.of_coordinates(run.convergence, len(run.stats["accepted"]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gaugehmc.analysis.scales import SCALES
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
@@ -56,8 +56,25 @@ def overview(run: Run) -> dict[str, str]:
     if failures := [
         f"{n} {kind.replace('_', ' ')}" for kind, n in summary["failures"].items() if n
     ]:
-        rows["failed drifts"] = ", ".join(failures)
+        rows["failed solves" if summaries.has_fermions(run) else "failed drifts"] = ", ".join(
+            failures
+        )
+    for i, term in enumerate(summary["terms"] if summaries.has_fermions(run) else ()):
+        rows[f"term {i}"] = f"{term['name']}: force {term['force']:.3g}" + solves(
+            term, ", {} iterations"
+        )
     return rows
+
+
+def solves(term: dict[str, Any], form: str = "{}") -> str:
+    """The iterations that a term takes in a trajectory, and the spectrum that they saw."""
+    if "iterations_per_trajectory" not in term:
+        return ""
+    text, seen = (
+        form.format(round(term["iterations_per_trajectory"])),
+        term.get("spectrum_seen", [None]),
+    )
+    return text if None in seen else f"{text}, spectrum {seen[0]:.3g} to {seen[1]:.3g}"
 
 
 def results(run: Run) -> dict[str, str]:

@@ -59,7 +59,7 @@ class _Method:
     def scheme_name(self) -> str:
         scheme = self.integrator
         if isinstance(scheme, Scheme):
-            return "nested scheme" if scheme.inner else "own table"
+            return scheme.name
         return f"own map {scheme.name}" if isinstance(scheme, OwnMap) else scheme
 
     def as_json(self) -> dict[str, Any]:

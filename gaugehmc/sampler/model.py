@@ -153,6 +153,17 @@ class Bench(Protocol):
     States are host arrays (state, site, *manifold.shape). A `Target` has one site.
     """
 
+    tolerance: float = 0.0
+    """The relative residual of any solves in the force, or else 0."""
+
+    def solve_to(self, tolerance: float | None) -> None:
+        """Use another one, or with None go back."""
+        return
+
+    def anchor(self, q: Array) -> None:
+        """Draw any pseudofermions at these states. Later states take those of their own row."""
+        return
+
     def potential(self, q: Array) -> Array: ...
 
     def force(self, q: Array) -> Array: ...

@@ -8,14 +8,14 @@ from gaugehmc.jit import At, Device, Direct, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import model
 from gaugehmc.sampler.hmc import Moves, conclude, trajectory
-from gaugehmc.sampler.model import Trip
+from gaugehmc.sampler.model import Bench, Trip
 from gaugehmc.sampler.point_system import PointSystem
 from manifolds.tracing import Array, Spec
 
 _BENCH_WIDTH = 256
 
 
-class PointBench:
+class PointBench(Bench):
     def __init__(self, system: PointSystem, moves: Moves, device: Device, uses_gpu: bool) -> None:
         self._system, self._moves = system, moves
         self._moved = on_gpu if uses_gpu else on_host

@@ -64,6 +64,16 @@ class Scheme:
         return 1 + (self.inner.depth if self.inner else 0)
 
     @property
+    def name(self) -> str:
+        def weights(scheme: Scheme) -> list[float]:
+            return list(map(float, (*scheme.table, *scheme.shifts)))
+
+        own = next(
+            (x for x, known in SCHEMES.items() if weights(known) == weights(self)), "own table"
+        )
+        return f"{own} over {self.inner_steps} × {self.inner.name}" if self.inner else own
+
+    @property
     def least_terms(self) -> int:
         return (self.terms or 1) + self.inner.least_terms if self.inner else 1
 
@@ -202,7 +212,9 @@ def _moves(scheme: Scheme, terms: tuple[int, ...], size: Any) -> Iterator[Any]:
             yield weight * size
         else:
             for _ in range(scheme.inner_steps):
-                yield from _moves(scheme.inner, terms[len(own) :], weight * size / scheme.inner_steps)
+                yield from _moves(
+                    scheme.inner, terms[len(own) :], weight * size / scheme.inner_steps
+                )
 
 
 def schedule(scheme: Scheme, terms: int) -> Schedule:

@@ -47,7 +47,8 @@ class Plan:
     @functools.cached_property
     def measurements(self) -> list[measurements.Measurement]:
         if self.measure is not None:
-            return measurements.checked_measurements(self.measure)
+            fermions = self.target.fermions if isinstance(self.target, GaugeTheory) else []
+            return measurements.checked_measurements(self.measure, fermions)
         # Where the charge costs next to nothing, freezing should not go unseen.
         is_cheap = isinstance(self.target, GaugeTheory) and has_geometric_charge(
             self.target.lattice

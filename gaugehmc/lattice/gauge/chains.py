@@ -16,6 +16,7 @@ from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
 from gaugehmc.lattice.transfer import Transfer
 from gaugehmc.sampler import model
 from gaugehmc.sampler.model import Batch, Meter, Period, Request
+from gaugehmc.sampler.randomness import Stream
 from manifolds.tracing import Array, choose
 
 
@@ -71,16 +72,22 @@ class GaugeChains(LatticeChains):
         loops = {name: x for name, x in request.observables.items() if isinstance(x, Loops)}
         self._functions = {name: x for name, x in self._functions.items() if name not in loops}
         observe = self._transfer.observe
-        self._each_draw = instruments(grid, lattice, [Measure.of_own(loops)], observe)[0]
+        self._each_draw = instruments(grid, lattice, [Measure.of_own(loops)], observe, self._noise)[
+            0
+        ]
         self._periods = [Period(wanted.every, wanted.every) for wanted in measurements]
-        self._instruments = instruments(grid, lattice, measurements, observe)
+        self._instruments = instruments(grid, lattice, measurements, observe, self._noise)
         if heat_bath:
             self._heat_bath = HeatBathSweeps(grid, lattice, theory.whole_action(), heat_bath)
+
+    def _noise(self) -> Stream:
+        return Stream(self._request.seed, None, self.latest_update)
 
     def heat(self, number: int) -> Batch:
         """The heat-bath update with this number."""
         self._heat_bath(self.state.q, self._request.seed, number)
         self._take_potential()
+        self.latest_update = number
         blank = model.blank_outcome(self._request.chains)
         return self._batch(blank._replace(accepted=np.ones_like(blank.accepted)))
 

@@ -36,16 +36,16 @@ class FieldStrength:
                 route = Path(d, tuple((axis, -1) for axis in axes))
                 leaves.append(Delivery(i, At("x", i, route.sites[-1]), -1 / 4, route))
         strengths = Component(lattice.group, range(len(pairs)))
-        self._strength = grid.field(strengths.momentum_codec, len(pairs), shared="measured")
+        self.field = grid.field(strengths.momentum_codec, len(pairs), shared="measured")
         self._clear, self._transport = (
             clearing(grid, [strengths]),
             Transport(grid, [strengths], leaves),
         )
 
     def __call__(self, q: Field) -> Field:
-        self._clear(p=self._strength)
-        self._transport(1.0, p=self._strength, x=self._plaquettes(q=q), q=q)
-        return self._strength
+        self._clear(p=self.field)
+        self._transport(1.0, p=self.field, x=self._plaquettes(q=q), q=q)
+        return self.field
 
 
 class Clover:
@@ -70,7 +70,9 @@ class Clover:
     def __call__(self, q: Field) -> dict[str, Array]:
         # On an open boundary, half of the leaves are missing.
         is_inside = np.broadcast_to(self._lattice.boundaries.weight(-1, 1), self._lattice.shape[-1])
-        charge, spatial, temporal = np.where(is_inside, self._sum.by_slice(f=self._strength(q)), 0.0)
+        charge, spatial, temporal = np.where(
+            is_inside, self._sum.by_slice(f=self._strength(q)), 0.0
+        )
         sites = math.prod(self._lattice.shape[:-1])
         inner_sites = sites * is_inside.sum()
         return {

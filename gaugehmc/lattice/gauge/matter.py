@@ -1,16 +1,19 @@
-"""What a gauge theory needs to know of its fermions, and the time scales that they take."""
+"""What a gauge theory needs to know of fermions: their terms, time scales and measurements."""
 
 from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from gaugehmc.errors import InputError
-from gaugehmc.jit import Grid
+from gaugehmc.jit import Field, Grid
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.terms import Matter
+from gaugehmc.sampler.randomness import Stream
 from gaugehmc.sampler.schemes import Scheme, nested
+from manifolds.tracing import Array
 
 OUTER_SCHEME = "omf2"
 _GAUGE_SCHEME = "omf4"
@@ -34,14 +37,30 @@ class Fermions(ABC):
     def on(self, grid: Grid, lattice: GaugeLattice, first_term: int) -> Matter:
         """The number of the first term keeps its random numbers apart from those of others."""
 
-    @property
     @abstractmethod
-    def tolerance(self) -> float:
-        """The relative residual of the solves in the force."""
+    def nanoseconds(self, lattice: GaugeLattice) -> float:
+        """A rough cost of their force."""
 
     @abstractmethod
-    def with_tolerance(self, tolerance: float) -> Self:
-        """With the force solved to this, and no approximation rougher than it."""
+    def as_json(self) -> dict[str, Any]: ...
+
+
+class QuarkMeasurement(ABC):
+    """A measurement that solves a Dirac equation."""
+
+    every: int
+
+    @abstractmethod
+    def completed(self, fermions: Sequence[Fermions]) -> Self:
+        """With the theory's fermions, if it has none of its own."""
+
+    @abstractmethod
+    def shapes(self, lattice: GaugeLattice) -> dict[str, tuple[int, ...]]:
+        """Of each result for one chain."""
+
+    @abstractmethod
+    def probe(self, grid: Grid, lattice: GaugeLattice) -> Callable[[Field, Stream], list[Array]]:
+        """From the links and a source of noise to the results."""
 
     @abstractmethod
     def as_json(self) -> dict[str, Any]: ...

@@ -16,13 +16,18 @@ from gaugehmc.lattice.gauge import observables
 from gaugehmc.lattice.gauge.actions import Loops
 from gaugehmc.lattice.gauge.flow import Flow, FlowIntegrator
 from gaugehmc.lattice.gauge.lines import Rectangles
+from gaugehmc.lattice.gauge.matter import Fermions, QuarkMeasurement
 from gaugehmc.lattice.gauge.observables import Observables, Probe
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.stout import Smearing, Stout
+from gaugehmc.sampler.randomness import Stream
 from manifolds.tracing import Array
 
 OnHost = Callable[[Mapping[str, Any], Field], Mapping[str, Array]]
 """Applies NumPy functions to a copy of a field."""
+
+Noise = Callable[[], Stream]
+"""Gives the random numbers of the present measurement."""
 
 # A run reads these names as its own, or as those of the flow and of Wilson loops.
 _DERIVED = re.compile(
@@ -89,21 +94,27 @@ class WilsonLoops:
         _checked_smearing(self.smearing)
 
 
-Measurement: TypeAlias = Measure | WilsonLoops | Flow
+Measurement: TypeAlias = Measure | WilsonLoops | Flow | QuarkMeasurement
 
 
-def checked_measurements(given: Any) -> list[Measurement]:
+def checked_measurements(given: Any, fermions: Sequence[Fermions] = ()) -> list[Measurement]:
     """One measurement or the name of an observable, or a list of those."""
     items = list(given) if isinstance(given, list | tuple) else [given]
     names = [item for item in items if isinstance(item, str)]
     others = [item for item in items if not isinstance(item, str)]
     for item in others:
         if not isinstance(item, Measurement):
-            raise InputError(f"one can measure a name, Measure, WilsonLoops or Flow, not {item!r}")
+            raise InputError(
+                "one can measure a name, Measure, WilsonLoops, Flow, Pion or Condensate, "
+                f"not {item!r}"
+            )
+    others = [x.completed(fermions) if isinstance(x, QuarkMeasurement) else x for x in others]
     return [Measure(*names)] * bool(names) + others
 
 
 def as_json(measurement: Measurement, lattice: GaugeLattice) -> dict[str, Any]:
+    if isinstance(measurement, QuarkMeasurement):
+        return measurement.as_json()
     if isinstance(measurement, Flow):
         reference = measurement.reference_on(lattice)
         return {"kind": "flow", **vars(measurement), "reference": reference}
@@ -156,8 +167,11 @@ def _along_flow(grid: Grid, lattice: GaugeLattice, flow: Flow) -> Instrument:
 
 
 def instrument(
-    grid: Grid, lattice: GaugeLattice, wanted: Measurement, on_host: OnHost
+    grid: Grid, lattice: GaugeLattice, wanted: Measurement, on_host: OnHost, noise: Noise
 ) -> Instrument:
+    if isinstance(wanted, QuarkMeasurement):
+        shapes, probe = wanted.shapes(lattice), wanted.probe(grid, lattice)
+        return Instrument(shapes, lambda q: dict(zip(shapes, probe(q, noise()), strict=True)))
     if isinstance(wanted, Flow):
         return _along_flow(grid, lattice, wanted)
     if isinstance(wanted, Measure):
@@ -179,9 +193,9 @@ def instrument(
 
 
 def instruments(
-    grid: Grid, lattice: GaugeLattice, wanted: Sequence[Measurement], on_host: OnHost
+    grid: Grid, lattice: GaugeLattice, wanted: Sequence[Measurement], on_host: OnHost, noise: Noise
 ) -> list[Instrument]:
-    built = [instrument(grid, lattice, measurement, on_host) for measurement in wanted]
+    built = [instrument(grid, lattice, measurement, on_host, noise) for measurement in wanted]
     names = [name for own in built for name in own.shapes]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{twice[0]} would be measured twice")

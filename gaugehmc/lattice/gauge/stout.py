@@ -141,7 +141,9 @@ class SmearedLinks:
     def __call__(self, q: Field) -> Field:
         return self._smear(q)
 
-    def kick(self, q: Field, p: Field, dt: float, add_force: Callable[[Field, Field], None]) -> None:
+    def kick(
+        self, q: Field, p: Field, dt: float, add_force: Callable[[Field, Field], None]
+    ) -> None:
         """`add_force(smeared, force)` adds the force on the smeared links."""
         force, steps = self._force, self._smear.steps
         self._clear(p=force)
@@ -155,7 +157,10 @@ class SmearedLinks:
 
 class SmearedTerm:
     def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout, parts: Parts) -> None:
-        self._links, self._inner = SmearedLinks(grid, lattice, stout), GaugeTerm(grid, lattice, parts)
+        self._links, self._inner = (
+            SmearedLinks(grid, lattice, stout),
+            GaugeTerm(grid, lattice, parts),
+        )
 
     def value(self, q: Field) -> list[Totals]:
         return self._inner.value(self._links(q))

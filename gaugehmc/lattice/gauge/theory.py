@@ -21,7 +21,7 @@ from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.terms import Matter, Term
 from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
 from gaugehmc.sampler.methods import HMC, Method
-from gaugehmc.sampler.model import Chains, Request, example_point, require_manifold
+from gaugehmc.sampler.model import Chains, Profile, Request, example_point, require_manifold
 from gaugehmc.sampler.own_map import OwnMap
 from manifolds import Manifold, MatrixGroup
 
@@ -114,6 +114,12 @@ class GaugeTheory(LatticeTheory):
         integrator = (method or HMC()).integrator or OUTER_SCHEME
         scheme = time_scales(integrator, self.term_count - len(self.actions))
         return dataclasses.replace(checked, integrator=scheme)
+
+    def profile(self) -> Profile:
+        own = super().profile()
+        # About one force in six is that of the fermions.
+        fermions = sum(x.nanoseconds(self.lattice) for x in self.fermions) / 6
+        return own._replace(nanoseconds=own.nanoseconds + fermions)
 
     def matter(self, grid: Grid) -> list[Matter]:
         built: list[Matter] = []

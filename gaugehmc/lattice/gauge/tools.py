@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.errors import InputError
+from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device, Field, Grid, open_device
 from gaugehmc.lattice.gauge import observables
 from gaugehmc.lattice.gauge.actions import Action, GaugeTerm
@@ -19,16 +19,17 @@ from gaugehmc.lattice.gauge.measurements import Instrument, checked_measurements
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.stout import Smearing, Stout
 from gaugehmc.lattice.totals import fetch
+from gaugehmc.sampler.randomness import MAX_SEED, Stream
 from manifolds.tracing import Array
 
 
-def _as_field(field: Any) -> GaugeField:
+def as_field(field: Any) -> GaugeField:
     if isinstance(field, str | os.PathLike):
         raise InputError(f"give a field and not its path: gh.read_gauge({str(field)!r})")
     return field if isinstance(field, GaugeField) else GaugeField(field)
 
 
-class _Workbench:
+class Workbench:
     """For fields like this one."""
 
     def __init__(self, field: GaugeField, device: Device) -> None:
@@ -53,18 +54,18 @@ def standard_observables(field: GaugeField, slices: bool = False) -> list[str]:
 class Measuring:
     """Keeps its kernels and memory from one field to the next, while those are alike."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._task = device, ("", ())
+    def __init__(self, device: Device, seed: int = 0) -> None:
+        self._device, self._task, self._stream = device, ("", ()), Stream(seed, None, 0)
         self._bench: Any = None
         self._instruments: list[Instrument] = []
 
     def __call__(self, field: GaugeField, measurements: Sequence[Any]) -> dict[str, Any]:
         task: Any = (repr(field), tuple(measurements))
         if task != self._task:
-            self._bench, self._instruments = _Workbench(field, self._device), []
+            self._bench, self._instruments = Workbench(field, self._device), []
             bench, wanted = self._bench, checked_measurements(measurements)
             self._instruments = instruments(
-                bench.grid, bench.lattice, wanted, bench.transfer.observe
+                bench.grid, bench.lattice, wanted, bench.transfer.observe, lambda: self._stream
             )
             self._task = task
         q = self._bench.load(field)
@@ -73,24 +74,30 @@ class Measuring:
 
 
 def measure(
-    field: Any, *measurements: Any, device: str | Device = "cpu", threads: int | None = None
+    field: Any,
+    *measurements: Any,
+    seed: int = 0,
+    device: str | Device = "cpu",
+    threads: int | None = None,
 ) -> dict[str, Any]:
     """The results for a `GaugeField` or an array of links, by name.
 
-    A measurement is the name of an observable, a `Measure`, `WilsonLoops` or `Flow`, or a
-    list of those. With none, all the built-in numbers are measured.
+    A measurement is the name of an observable, a `Measure`, `WilsonLoops`, `Flow`, `Pion` or
+    `Condensate`, or a list of those. With none, all the built-in numbers are measured. The seed is
+    that of any noise.
     """
-    field = _as_field(field)
+    field = as_field(field)
     wanted = [x for own in measurements for x in (own if isinstance(own, list | tuple) else [own])]
-    return Measuring(open_device(device, threads))(field, wanted or standard_observables(field))
+    measuring = Measuring(open_device(device, threads), whole_number("seed", seed, 0, MAX_SEED))
+    return measuring(field, wanted or standard_observables(field))
 
 
 def smear(
     field: Any, how: Stout | Flow, *, device: str | Device = "cpu", threads: int | None = None
 ) -> GaugeField:
     """A `GaugeField` or an array of links, after stout smearing or at the end of a flow."""
-    field = _as_field(field)
-    bench = _Workbench(field, open_device(device, threads))
+    field = as_field(field)
+    bench = Workbench(field, open_device(device, threads))
     if isinstance(how, Stout):
         smeared = Smearing(bench.grid, bench.lattice, how)(bench.load(field))
     elif isinstance(how, Flow):
@@ -106,8 +113,8 @@ def action_and_force(
     """S, and dP/dt on each link, for a `GaugeField` or an array of links."""
     if not isinstance(action, Action):
         raise InputError(f"the action must be such as Wilson(beta) or Loops(...), not {action!r}")
-    field = _as_field(field)
-    bench = _Workbench(field, open_device(device, threads))
+    field = as_field(field)
+    bench = Workbench(field, open_device(device, threads))
     grid, content = bench.grid, bench.lattice.content
     term = GaugeTerm(grid, bench.lattice, action.parts(bench.lattice))
     force = grid.field(content.momenta)

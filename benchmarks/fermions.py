@@ -39,11 +39,11 @@ def hopping_seconds(theory, device, options):
         for sweep, fields in launches:
             sweep(**fields)
 
-    both()
+    repeat = device.recorded(both)
     times, repeats = [], max(10**6 // (options.chains * math.prod(theory.shape)), 4)
     while sum(times) * repeats < options.seconds:
         began = time.perf_counter()
-        device.repeat(repeats, both)
+        repeat(repeats)
         device.wait()
         times.append((time.perf_counter() - began) / repeats)
     return np.array(times)
@@ -61,7 +61,7 @@ def main():
     parser.add_argument("--csw", type=float, default=0.0)
     parser.add_argument("--flavours", type=int, default=2)
     parser.add_argument("--hasenbusch", type=float, nargs="*", default=[])
-    parser.add_argument("--precision", default="mixed")
+    parser.add_argument("--precision")
     parser.add_argument("--integrator", default="omf2")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--start", help="a gauge file; left out, 100 heat-bath updates")

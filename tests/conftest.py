@@ -33,6 +33,12 @@ def rng():
 
 
 @pytest.fixture
+def mixed_precision(monkeypatch):
+    """Gives a small lattice the solver of a large one."""
+    monkeypatch.setattr("gaugehmc.fermions.solver._TINY", 0)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """arguments ↦ (status, output, errors), in the test's own directory."""
     monkeypatch.chdir(tmp_path)

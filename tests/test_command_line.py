@@ -80,8 +80,10 @@ def test_init_prints_the_built_in_example(command):
     everything = runfile.parse(re.sub(r"(?m)^# (?=\[|\w+ = )", "", text))
     assert (everything.hmc.warmup, everything.hmc.steps) == (100, 4)
     for unused in ("hmc", "heatbath"):
-        arguments = everything.model_copy(update={unused: None}).sample_arguments()
-        assert (len(arguments["measure"]), arguments["save_format"]) == (3, "ildg")
+        arguments = everything.model_copy(update={unused: None, "fermions": []}).sample_arguments()
+        assert (len(arguments["measure"]), arguments["save_format"]) == (5, "ildg")
+    everything.lattice.twist, everything.heatbath = {}, None
+    assert everything.sample_arguments()["target"].term_count == 3
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,10 @@ import pytest
 from helpers import LatticeProbe, assert_agrees, map_kernel, torus
 
 import gaugehmc as gh
+from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.jit.cuda import COMPILER_OPTIONS
 from gaugehmc.sampler.hmc import State
+from gaugehmc.sampler.randomness import Stream
 from manifolds import SO, SU, U1, Euclidean, Implicit, Sphere, Stiefel, U
 
 
@@ -89,6 +91,24 @@ def test_su3_improved_actions_flows_and_heat_baths_compile_for_sm_90(nvrtc, sour
     # That which carries a force back through stout smearing is the one to run out of registers.
     spilling = [name for name, report in reports if re.search(r"\b[1-9]\d* bytes spill", report)]
     assert spilling in ([], ["sweep_loopforces"])
+
+
+@pytest.mark.slow
+def test_fermion_kernels_compile_for_sm_90_and_those_of_the_solver_do_not_spill(nvrtc, sources):
+    quarks = gh.WilsonFermions(0.1, csw=1.0, flavours=3, solver=gh.Solver(precision="mixed"))
+    theory = gh.GaugeTheory((4, 4, 4, 4), SU(3), gh.Wilson(6.0), fermions=quarks)
+    probe = LatticeProbe(theory, "cold", device="cuda")
+    probe.system.refresh_matter(probe.q, Stream(1, None, 0))
+    probe.force()
+    inverter = Inverter.of(probe.system.grid, theory.lattice, quarks.couplings, quarks.solver)
+    # No launch has any effect here, so the solver would not iterate by itself.
+    for krylov in inverter._krylovs:
+        krylov._iterate(0.0, 2, True)
+    reports = [(name, nvrtc(source)) for source, name in sources.items()]
+    solver = {f"sweep_{name}" for name in ("toodd", "curvature", "descend", "turn", "hoppingkick")}
+    assert solver <= {name for name, _ in reports}
+    spilling = {name for name, report in reports if re.search(r"\b[1-9]\d* bytes spill", report)}
+    assert not spilling & solver
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import gaugehmc as gh
 from gaugehmc.jit.cpu import Cpu
 from manifolds import SO, SU, U1, U
 
+pytestmark = pytest.mark.usefixtures("mixed_precision")
+
 
 def couplings(quarks):
     return quarks.kappa, quarks.csw, quarks.twisted_mass

@@ -17,6 +17,8 @@ from gaugehmc.sampler.model import Request
 from gaugehmc.sampler.randomness import Stream
 from manifolds import SO, SU, U1, Sphere, U
 
+pytestmark = pytest.mark.usefixtures("mixed_precision")
+
 TIGHT = gh.Solver(action_tolerance=1e-13, force_tolerance=1e-12, rational_tolerance=1e-10)
 
 

@@ -12,6 +12,8 @@ from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.jit.cpu import Cpu
 from manifolds import SU, U1
 
+pytestmark = pytest.mark.usefixtures("mixed_precision")
+
 METHOD = gh.HMC(steps=3, length=1.0)
 
 
@@ -244,6 +246,12 @@ def test_the_summary_and_the_report_show_each_term_and_the_pion(tmp_path):
         (lambda: gh.WilsonFermions(-0.2), "kappa must be positive"),
         (lambda: gh.WilsonFermions(1e-30), "at most 1e"),
         (lambda: gh.Solver(force_tolerance=1e-20), "from 1e-14 to 1"),
+        (
+            lambda: gh.sample(
+                schwinger(gh.WilsonFermions(0.2, solver=gh.Solver(action_tolerance=0.01))), draws=1
+            ),
+            "biases the chain",
+        ),
         (lambda: gh.Solver(precision="half"), "unknown precision"),
         (lambda: gh.sample(schwinger(), draws=1, measure=gh.Pion()), "needs the quarks' kappa"),
         (
@@ -272,6 +280,42 @@ def test_a_lattice_too_large_for_its_fermions_is_refused_before_it_is_allocated(
     theory = gh.GaugeTheory((24,) * 4, SU(3), gh.Wilson(6.0), fermions=gh.WilsonFermions(0.1))
     with pytest.raises(gh.InputError, match="GB of memory"):
         gh.sample(theory, draws=1)
+
+
+QUICK_CHECKS = {"seed": 1, "checks": ["force", "reversibility"], "effort": 0.1}
+
+
+def test_verify_shows_the_return_at_each_solver_tolerance():
+    report = gh.verify(schwinger(gh.WilsonFermions(0.22)), METHOD, **QUICK_CHECKS)
+    assert [check.status for check in report.checks.values()] == ["pass", "pass"]
+    _, loosest, *_, tightest = report["reversibility"].measures
+    assert "1e-04" in loosest.what
+    assert tightest.figure < 1e-11
+    assert tightest.threshold < 1e-8
+
+
+def test_verify_catches_a_loose_solver_that_starts_from_its_last_solution(monkeypatch):
+    def from_last(self, rho, b, tolerance, depth=None):
+        size = self._norm_of(b)
+        residual = self._true_residual(rho, b, size)
+        self._refine(rho, b, tolerance**2 * size, self._r, residual, 0 * size)
+
+    monkeypatch.setattr(Inverter, "solve", from_last)
+    quarks = gh.WilsonFermions(0.22, solver=gh.Solver(force_tolerance=1e-3))
+    assert gh.verify(schwinger(quarks), METHOD, **QUICK_CHECKS)["reversibility"].status == "fail"
+
+
+def test_verify_catches_a_force_that_lacks_the_odd_determinant(monkeypatch):
+    monkeypatch.setattr("gaugehmc.fermions.forces.CloverForce.add_log_det", lambda *_: None)
+    report = gh.verify(schwinger(gh.WilsonFermions(0.2, csw=1.0)), METHOD, **QUICK_CHECKS)
+    assert [check.status for check in report.checks.values()] == ["fail", "pass"]
+
+
+@pytest.mark.slow
+def test_verify_passes_every_check_of_two_plus_one_flavours():
+    report = gh.verify(two_plus_one(), seed=1, effort=0.5)
+    assert report.passed, report
+    assert all(report[name].passed for name in ("force", "reversibility", "volume", "energy"))
 
 
 RUN_FILE = """

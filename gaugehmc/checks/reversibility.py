@@ -18,11 +18,9 @@ _ROUNDINGS = 1000
 _SATURATED = 1e-3
 _ON_MANIFOLD = 1e-10
 _LEAST_STARTS = 4
-# A solver's error in the force, in units of its residual. A loose tolerance is no excuse for more
-# than the second.
-_RESIDUALS, _WORST_SOLVER_ERROR = 1.0, 1e-7
+# A return may be off by a solver's tolerance, but a loose one is no excuse for more than this.
+_WORST_SOLVER_ERROR = 1e-7
 _TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
-_RETURN_OVER_TOLERANCE = 1e4
 
 
 class _Returns(NamedTuple):
@@ -35,6 +33,8 @@ class _Returns(NamedTuple):
     hopeful: Array
     chaotic: Array
     distance: Array
+    amplification: Array
+    """The residual that a relative error of 1 in each move would leave."""
 
 
 def _there_and_back(subject: Subject, q: Array, p: Array) -> tuple[Trip, Array, Array, Trip, Array]:
@@ -77,7 +77,7 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     with subject.solved_to():
         back = subject.propose(q1, p1) if subject.bench.tolerance else back
         growth = _growth(subject, q1, p1, back, q_size, p_size)
-    solver_error = min(_RESIDUALS * subject.bench.tolerance, _WORST_SOLVER_ERROR) * size
+    solver_error = min(subject.bench.tolerance, _WORST_SOLVER_ERROR) * size
     moves = subject.steps * subject.sampler.moves.forces_per_step
     # A constraint with cancellations rounds more coarsely, which shows in the points' own distance.
     blur = largest(subject.manifold.distance(q)).max()
@@ -86,6 +86,7 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
         threshold=(_ROUNDINGS * np.maximum(EPS * size, blur) + solver_error)
         * growth
         * np.sqrt(moves),
+        amplification=size * growth * np.sqrt(moves),
         delta_h=there.delta_h,
         iterations=there.iterations,
         field_norm=np.linalg.norm(q.reshape(len(q), -1), axis=1),
@@ -131,26 +132,22 @@ class RoundTrips:
 
 
 def against_tolerance(subject: Subject) -> list[Measure]:
-    """Where the force holds a solver: the residual of the same trips at several tolerances."""
+    """Where the force holds a solver: the worst residual of some trips at several tolerances."""
     if not subject.bench.tolerance:
         return []
     q, p = next(subject.starts(subject.sampler.affordable(0.03, 2, 64)))
-    measures = []
+    usual, measures = _round_trips(subject, q, p), []
     for tolerance in _TOLERANCES:
         with subject.solved_to(tolerance):
             there, *_, residual = _there_and_back(subject, q, p)
-        what, residual = (
-            f"‖T(Tz) - z‖ at the tolerance {tolerance:.0e}",
-            residual[is_hopeful(there)],
+        what, counts = (
+            f"at the solver tolerance {tolerance:.0e},",
+            is_hopeful(there) & ~usual.chaotic,
         )
+        thresholds = (_ROUNDINGS * EPS + tolerance) * usual.amplification
         measures.append(
-            judged(
-                what,
-                np.median(residual),
-                _RETURN_OVER_TOLERANCE * tolerance,
-                f"median of {len(residual)}",
-            )
-            if len(residual)
-            else Measure(what, INCONCLUSIVE, note="every trajectory failed or diverged")
+            judged(what, residual[counts], thresholds[counts])
+            if counts.any()
+            else Measure(what, INCONCLUSIVE, note="every trip failed, diverged or was chaotic")
         )
     return measures

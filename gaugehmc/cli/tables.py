@@ -87,7 +87,7 @@ class SolverTable(Table):
     action_tolerance: float | None = None
     force_tolerance: float = Solver.force_tolerance
     rational_tolerance: float | None = None
-    precision: str = Solver.precision
+    precision: str | None = None
     max_iterations: Count = Solver.max_iterations
 
 

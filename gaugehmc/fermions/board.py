@@ -25,6 +25,11 @@ def spinor_codec(dimensions: int, colours: int, dtype: Any = np.float64) -> Code
     return plain_codec(Spec(spinor_shape(dimensions, colours), np.complex128), dtype)
 
 
+def components(lattice: GaugeLattice) -> int:
+    """The complex numbers in a spinor field on the even sites."""
+    return math.prod(lattice.shape) // 2 * lattice.dimensions * lattice.group.n
+
+
 def each_site(formula: Any, reads: list[str], *writes: str) -> Stencil:
     """A formula of whole fields that needs no neighbours."""
     return Stencil(formula, [Row([At(name) for name in reads], [At(name) for name in writes])])
@@ -56,8 +61,7 @@ class Board:
         )
         self.per_chain = PerChain(self.even)
         self.spinor = spinor_codec(lattice.dimensions, lattice.group.n, dtype)
-        self.components = self.spinor.size // 2 * math.prod(lattice.shape) // 2
-        """The complex numbers in a field on the even sites."""
+        self.components = components(lattice)
         self._table = Table(grid)
         coordinates = np.indices(lattice.shape, sparse=True)
         self.is_odd = self._table.add(sum(coordinates) % 2)

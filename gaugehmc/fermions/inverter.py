@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.fermions.board import NUMBER, Board
+from gaugehmc.fermions.board import NUMBER, Board, components, each_site
 from gaugehmc.fermions.clover import Clover
 from gaugehmc.fermions.even_odd import Couplings, EvenOdd
 from gaugehmc.fermions.krylov import Krylov
@@ -29,6 +29,10 @@ _SINGLE_SHIFTED_GAIN = 1e-12
 _MARGIN = 0.9
 _STALLED = 0.5
 _STRAYED = 4.0
+
+
+def clear(x: Array) -> tuple[Array, Array]:
+    return np.zeros_like(x), np.zeros_like(x)
 
 
 def norm(b: Array, scale: Array) -> Array:
@@ -61,6 +65,7 @@ class Inverter:
         self.x, self.image, self._r = map(board.work, ("x", "image", "r"))
         self._terms, self._scale = board.even.field(NUMBER), board.per_chain.grid.field(NUMBER)
         row = Row([At("b"), At("scale")], [At("terms")])
+        self._clear = board.even.sweep(each_site(clear, ["x"], "x", "image"))
         self._norm = board.even.sweep(Stencil(norm, [row]))
         self._residual = self.operator.on_even(true_residual, row.reads, ["r", "terms"])
         self.solver = Solver()
@@ -71,7 +76,7 @@ class Inverter:
 
     @staticmethod
     def of(grid: Grid, lattice: GaugeLattice, couplings: Couplings, solver: Solver) -> Inverter:
-        options: Any = (couplings.kind, solver.precision == "mixed")
+        options: Any = (couplings.kind, solver.is_mixed(components(lattice)))
         return grid.once((Inverter, *options), lambda: Inverter(grid, lattice, *options))
 
     def reserve(self, systems: int) -> None:
@@ -120,8 +125,7 @@ class Inverter:
             next(self.solve_each([rho], b, tolerance, depth=depth))
             return
         size = self._norm_of(b)
-        self.board.combine(self.x, 0.0, b, keeps=False)
-        self.board.combine(self.image, 0.0, b, keeps=False)
+        self._clear(x=self.x, image=self.image)
         self._refine(rho, b, tolerance**2 * size, b, size, np.zeros_like(size))
 
     def _refine(

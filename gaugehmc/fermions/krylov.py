@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from manifolds.tracing import Array, Spec, choose
 _REMEMBERED = 32
 """The latest pairs (α, β) that the device keeps."""
 _LONGEST_BATCH = 200
+_NUMBERS_PER_LOOK = 6000
+"""An iteration on a field of this size takes about as long as a look from Python."""
 _FIRST_RATE = 1.0
 """The fall of log |r|² in an iteration, before any has been seen."""
 
@@ -67,7 +69,7 @@ def descend(image: Array, r: Array, alpha: Array, residual: Array) -> tuple[Arra
     return r, dot(r, r) / residual
 
 
-def count(
+def next_direction(
     ratio: Array, beta: Array, residual: Array, left: Array, target: Array, active: Array
 ) -> tuple[Array, ...]:
     new_beta = sums.value(ratio)
@@ -124,6 +126,7 @@ class Krylov:
         self._terms = sites.field(plain_codec(Spec(), board.dtype))
         self._pairs = chains.field(Codec(2 * _REMEMBERED))
         self._rate = _FIRST_RATE
+        self._recordings: dict[Any, Callable[[int], None]] = {}
         self.coefficients: list[list[Array]] = []
         """For each chain, pieces of the table of (α, β) from the latest run that watched them."""
 
@@ -140,7 +143,7 @@ class Krylov:
         self._descend = operator.on_even(descend, reads, ["r", "terms"])
         counted = own(s.BETA, s.RESIDUAL, s.ITERATIONS_LEFT)
         row = Row([At("total"), *counted, *own(s.TARGET, s.ACTIVE)], [*counted, *own(s.ACTIVE)])
-        self._count = chains.sweep(Stencil(count, [row]))
+        self._next_direction = chains.sweep(Stencil(next_direction, [row]))
         turning = own(s.ALPHA, s.BETA, s.ZETA, s.ACTIVE)
         reads = _scalars("base", s.ALPHA, s.BETA, s.RESIDUAL, s.TARGET, s.ACTIVE)
         row = Row([*reads, *own(s.SHIFT, s.LAG, s.ZETA, s.ACTIVE)], [*turning, *own(s.LAG)])
@@ -158,15 +161,15 @@ class Krylov:
     def solution(self, system: int = 0) -> Field:
         return self._systems[system].x
 
-    def _iterate(self, rho: float, shifted: Sequence[_System], watches: bool) -> None:
+    def _iterate(self, rho: float, count: int, watches: bool) -> None:
         r, image, terms, total = self._r, self._image, self._terms, self._board.per_chain.total
         x, p, scalars = self._systems[0]
         self._curvature(1.0, rho, p, image=image, terms=terms, scalars=scalars)
         self._step_length(total=total(terms), scalars=scalars)
         self._descend(-1.0, rho, image, r=r, terms=terms, scalars=scalars)
-        self._count(total=total(terms), scalars=scalars)
+        self._next_direction(total=total(terms), scalars=scalars)
         self._turn(x=x, p=p, r=r, scalars=scalars)
-        for system in shifted:
+        for system in self._systems[1:count]:
             self._follow(base=scalars, scalars=system.scalars)
             self._turn(x=system.x, p=system.p, r=r, scalars=system.scalars)
         if watches:
@@ -198,36 +201,41 @@ class Krylov:
         for x, p, scalars in systems:
             self._begin(source=source, x=x, r=self._r, p=p, scalars=scalars)
 
-        self.coefficients, shifted, done = [[] for _ in scale], systems[1:], 0
+        self.coefficients, count, done = [[] for _ in scale], len(systems), 0
         while (active := values[Scalar.ACTIVE] > 0).any():
-            way_to_go = math.log((values[Scalar.RESIDUAL] / values[Scalar.TARGET])[active].max())
-            batch = self._batch(way_to_go, done, bool(shifted or watches))
-            self._board.grid.device.repeat(
-                batch, functools.partial(self._iterate, rhos[0], shifted, watches)
-            )
+            fall = math.log((values[Scalar.RESIDUAL] / values[Scalar.TARGET])[active].max())
+            batch = self._batch(fall, done, count > 1 or watches)
+            self._iterations(rhos[0], count, watches)(batch)
             before, values, done = values, per_chain.read(systems[0].scalars), done + batch
-            made = (before[Scalar.ITERATIONS_LEFT] - values[Scalar.ITERATIONS_LEFT]).astype(int)
-            self._learn_rate(values, most_iterations, active)
+            if (slowest := values[Scalar.RESIDUAL][active].max()) < 1:
+                made = (most_iterations - values[Scalar.ITERATIONS_LEFT])[active].max()
+                self._rate = -math.log(max(slowest, 1e-300)) / made
             if watches:
-                pairs = per_chain.read(self._pairs).T.reshape(len(scale), -1, 2)
-                for pieces, latest, n in zip(self.coefficients, pairs, made, strict=True):
-                    pieces.append(latest[_REMEMBERED - n :])
+                self._fetch_coefficients((before - values)[Scalar.ITERATIONS_LEFT].astype(int))
             # Larger shifts converge first.
-            while shifted and not per_chain.read(shifted[-1].scalars)[Scalar.ACTIVE].any():
-                shifted = shifted[:-1]
+            while count > 1 and not per_chain.read(systems[count - 1].scalars)[Scalar.ACTIVE].any():
+                count -= 1
         iterations = most_iterations - values[Scalar.ITERATIONS_LEFT]
         return Progress(iterations, values[Scalar.RESIDUAL], values[Scalar.BETA])
 
-    def _batch(self, way_to_go: float, done: int, is_short: bool) -> int:
-        """Somewhat fewer iterations than are likely to be needed, since any more are wasted."""
-        longest = min(max(done // 2, 4), _REMEMBERED) if is_short else _LONGEST_BATCH
-        return max(min(int(0.8 * way_to_go / self._rate) + 1, longest, 2 * done + 32), 1)
+    def _iterations(self, *kind: Any) -> Callable[[int], None]:
+        key = (self._operator.couplings, *kind)
+        if key not in self._recordings:
+            device = self._board.grid.device
+            self._recordings[key] = device.recorded(functools.partial(self._iterate, *kind))
+        return self._recordings[key]
 
-    def _learn_rate(self, values: Array, most_iterations: Array, active: Array) -> None:
-        iterations = (most_iterations - values[Scalar.ITERATIONS_LEFT])[active]
-        rate = float(np.min(-np.log(values[Scalar.RESIDUAL][active]) / iterations))
-        if 0 < rate < math.inf:
-            self._rate = rate
+    def _batch(self, fall: float, done: int, is_short: bool) -> int:
+        """The iterations before the next look. Any beyond those that are needed are wasted."""
+        cheap = _NUMBERS_PER_LOOK // (self._board.even.layout.slots * self._board.spinor.size)
+        likely = int(0.8 * fall / self._rate) + 1
+        batch = min(likely, max(done // 2, 4) if is_short else 2 * done + 32, _LONGEST_BATCH)
+        return min(batch + min(cheap, likely // 2 + 1), _REMEMBERED if is_short else _LONGEST_BATCH)
+
+    def _fetch_coefficients(self, counts: Array) -> None:
+        pairs = self._board.per_chain.read(self._pairs).T.reshape(len(counts), -1, 2)
+        for pieces, latest, count in zip(self.coefficients, pairs, counts, strict=True):
+            pieces.append(latest[_REMEMBERED - count :])
 
     def extreme_eigenvalues(self) -> Array:
         """Of W†W as the latest watched run saw them, (lowest or highest, chain), or else NaN.

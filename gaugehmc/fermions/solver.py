@@ -8,6 +8,8 @@ from gaugehmc.errors import InputError, one_of, positive_number, whole_number
 
 PRECISIONS = ("mixed", "double")
 LEAST_TOLERANCE = 1e-14
+# Up to this many components, changing precision costs Python more time than it saves.
+_TINY = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +21,8 @@ class Solver:
     force_tolerance: float = 1e-8
     rational_tolerance: float | None = None
     """The relative error of the rational function in one flavour's force."""
-    precision: str = "mixed"
-    """Or "double"."""
+    precision: str | None = None
+    """"mixed" or "double". Left out, mixed unless the lattice is tiny."""
     max_iterations: int = 20_000
 
     def __post_init__(self) -> None:
@@ -30,9 +32,13 @@ class Solver:
                 if not LEAST_TOLERANCE <= value < 1:
                     raise InputError(f"{name} must be from {LEAST_TOLERANCE} to 1, not {value}")
                 object.__setattr__(self, name, value)
-        object.__setattr__(self, "precision", one_of("precision", self.precision, PRECISIONS))
+        if self.precision is not None:
+            object.__setattr__(self, "precision", one_of("precision", self.precision, PRECISIONS))
         most = whole_number("max_iterations", self.max_iterations, 1)
         object.__setattr__(self, "max_iterations", most)
+
+    def is_mixed(self, components: int) -> bool:
+        return self.precision == "mixed" if self.precision else components > _TINY
 
     def for_action(self, components: int) -> float:
         """The action is about `components`, and this bounds its error at first order."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError, finite_number, positive_number, whole_number
+from gaugehmc.fermions.board import components
 from gaugehmc.fermions.even_odd import Couplings
 from gaugehmc.fermions.sea import Sea
 from gaugehmc.fermions.solver import Solver
@@ -29,6 +30,7 @@ _MAX_SPLITTINGS = 16
 _LARGEST_COUPLING = 1e6
 _LOWEST_EIGENVALUE = 0.01
 _TYPICAL_ITERATIONS = 60
+_ERROR_OF_ACTION = 1e-3
 
 
 def _numbers(name: str, values: Any) -> tuple[float, ...]:
@@ -139,6 +141,10 @@ class WilsonFermions(Fermions):
             )
         if self.stout:
             self.stout.planes(lattice)
+
+    def bias(self, lattice: GaugeLattice) -> str:
+        given, loosest = self.solver.action_tolerance, _ERROR_OF_ACTION / components(lattice) ** 0.5
+        return f"an action_tolerance over {loosest:.1g}" if given and given > loosest else ""
 
     def term_names(self) -> list[str]:
         def name(rho: float, greater: float | None) -> str:

@@ -52,31 +52,50 @@ class Cpu(HostMemory):
         self._team = Team(threads or usable_cores())
         self._queue: list[bytes] = []
         self._owners: list[Any] = []
-        self._work = self._most_blocks = self._flushes = 0
+        self._work = self._most_blocks = 0
+        self._is_recording = False
 
     def flush(self) -> None:
         if not self._queue:
             return
-        self._flushes += 1
-        queue, owners, work = self._queue, self._owners, self._work
+        queue, owners, work, blocks = self._taken()
         cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + len(queue) * _WORK_TO_SHARE_A_LAUNCH
-        threads = min(self._team.size, self._most_blocks, max(work // cost_of_a_thread, 1))
-        self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
+        threads = min(self._team.size, blocks, max(work // cost_of_a_thread, 1))
         self._team.run(b"".join(queue), len(queue), threads, owners)
 
     wait = flush
 
-    def repeat(self, count: int, launches: Callable[[], None]) -> None:
-        """Copies them within the queue, which takes no time in Python."""
-        while count > 0:
-            first, work, flushes = len(self._queue), self._work, self._flushes
+    def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
+        """They are copied into the queue as they were packed, which takes no time in Python."""
+        self.flush()
+        self._is_recording = True
+        try:
             launches()
-            count -= 1
-            if flushes == self._flushes:
-                copies = min(count, (_MAX_QUEUED_WORK - self._work) // max(self._work - work, 1))
-                self._queue += self._queue[first:] * copies
-                self._work += (self._work - work) * copies
-                count -= copies
+        finally:
+            self._is_recording, (queue, owners, work, blocks) = False, self._taken()
+
+        def repeat(count: int) -> None:
+            at_once = max(_MAX_QUEUED_WORK // work, 1)
+            for done in range(0, count, at_once):
+                copies = min(at_once, count - done)
+                self._enqueue(queue * copies, owners, work * copies, blocks)
+
+        return repeat
+
+    def _taken(self) -> tuple[list[bytes], list[Any], int, int]:
+        taken = self._queue, self._owners, self._work, self._most_blocks
+        self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
+        return taken
+
+    def _enqueue(self, launches: list[bytes], owner: Any, work: int, blocks: int) -> None:
+        self._queue += launches
+        self._owners.append(owner)
+        self._work += work
+        if blocks > self._most_blocks:
+            self._most_blocks = blocks
+        is_full = self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES
+        if is_full and not self._is_recording:
+            self.flush()
 
     def for_chains(self, chains: int) -> Cpu:
         """With lanes no wider than it takes to give each thread a block of single points."""
@@ -127,12 +146,7 @@ class Cpu(HostMemory):
                 self._owners.append(copies)
                 parameters = [x.ctypes.data if np.ndim(x) else x for x in copies]
             handles = [word for field in given for word in (field.address, field.numbers)]
-            self._queue.append(pack(*head, rows, *geometry, *handles, *parameters, *data_addresses))
-            self._owners.append((owned, given))
-            self._work += rows * blocks * block_work
-            if blocks > self._most_blocks:
-                self._most_blocks = blocks
-            if self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES:
-                self.flush()
+            packed = pack(*head, rows, *geometry, *handles, *parameters, *data_addresses)
+            self._enqueue([packed], (owned, given), rows * blocks * block_work, blocks)
 
         return launch

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit.cuda_emitter import THREADS_PER_BLOCK, WARP, kernel_name, kernel_source
-from gaugehmc.jit.device import Launch, Program
+from gaugehmc.jit.device import Device, Launch, Program
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.kernel import Kernel, trace_kernel
 from gaugehmc.jit.layout import Neighbours
@@ -46,7 +46,7 @@ def _cupy_with_a_card() -> Any:
     return cupy
 
 
-class Cuda:
+class Cuda(Device):
     lanes = single_lanes = WARP
     memory_name = "GPU memory"
 
@@ -71,10 +71,6 @@ class Cuda:
 
     def wait(self) -> None:
         self._cupy.cuda.runtime.deviceSynchronize()
-
-    def repeat(self, count: int, launches: Callable[[], None]) -> None:
-        for _ in range(count):
-            launches()
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

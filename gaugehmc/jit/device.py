@@ -40,8 +40,14 @@ class Device(Protocol):
     def wait(self) -> None:
         """Return when what was launched is done."""
 
-    def repeat(self, count: int, launches: Callable[[], None]) -> None:
-        """The launches of a function that does nothing else, so many times over."""
+    def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
+        """`count` ↦ the launches of a function that does nothing else, so many times over."""
+
+        def repeat(count: int) -> None:
+            for _ in range(count):
+                launches()
+
+        return repeat
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

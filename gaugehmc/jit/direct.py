@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gaugehmc.jit.device import Launch, Program
+from gaugehmc.jit.device import Device, Launch, Program
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.memory import free_host_memory
@@ -39,17 +39,13 @@ class HostMemory:
         return array
 
 
-class Direct(HostMemory):
+class Direct(HostMemory, Device):
     lanes = single_lanes = 1
 
     def flush(self) -> None:
         """Launches have already run."""
 
     wait = flush
-
-    def repeat(self, count: int, launches: Callable[[], None]) -> None:
-        for _ in range(count):
-            launches()
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

@@ -45,9 +45,10 @@ def _cost(extents: Sequence[int], cuts: Sequence[int]) -> float:
     faces = 0.0
     for axis in range(1, len(extents)):
         if cuts[axis] > 1:
-            swaps_pairs = cuts[axis] == 2 and extents[axis] % 2 == 0
+            # Lanes are swapped in pairs, rotated, or at worst gathered from two blocks.
+            moving = 0.6 if extents[axis] % cuts[axis] else 0.2 if cuts[axis] == 2 else 0.45
             # Cutting a late axis is a little better: it keeps neighbours close in memory.
-            faces += (0.2 if swaps_pairs else 0.6) / box[axis] - 1e-4 * axis
+            faces += moving / box[axis] - 1e-4 * axis
     return math.prod(box) * (1 + faces)
 
 

@@ -7,15 +7,13 @@ field's address and its numbers for each site; then the parameters and the data.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gaugehmc.jit.kernel import Kernel, Operand
 from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module, Stored, Value
+from gaugehmc.jit.llvm_reorder import define_reorder, element_type, load_index, reorder_name
 from manifolds.tracing.graph import Kind, Node
 
 ENTRY_POINT = "kernel"
@@ -35,69 +33,6 @@ class _Line(NamedTuple):
     start: str
     number: int
     is_written: bool
-
-
-def _element(operand: Operand) -> str:
-    return "float" if operand.dtype == np.float32 else SCALAR_TYPES[operand.kind]
-
-
-def _define_reorder(kernel_module: Module, element: str, source_lanes: int) -> None:
-    """Copies a neighbour whose lanes are out of place into a buffer, where they are in place."""
-    out, lanes = Emitter(kernel_module), kernel_module.lanes
-    vector = f"<{lanes} x {element}>"
-
-    def copy_each(fetch: Any) -> None:
-        def turn(i: str, _: list[str]) -> None:
-            target = out.element("%buffer", i, vector)
-            out.lines.append(f"store {vector} {fetch(i)}, ptr {target}, align 4")
-
-        out.counted_loop(0, "%size", turn)
-        out.lines.append("br label %done")
-
-    def vector_at(start: str, index: str) -> str:
-        return out.element(start, index, f"<{source_lanes} x {element}>")
-
-    def block_of(slot: str) -> str:
-        block = out.emit(f"lshr i64 {slot}, {source_lanes.bit_length() - 1}")
-        return vector_at("%field", out.emit(f"mul i64 {block}, %stride"))
-
-    def exchanged(swap: int, i: str) -> str:
-        order = f"<{lanes} x i32> <{', '.join(f'i32 {lane ^ swap}' for lane in range(lanes))}>"
-        loaded = out.emit(f"load {vector}, ptr {vector_at(source, i)}, align 4")
-        return out.emit(f"shufflevector {vector} {loaded}, {vector} poison, {order}")
-
-    def gathered(i: str) -> str:
-        result = "poison"
-        for lane, start in enumerate(starts):
-            number = out.emit(f"load {element}, ptr {vector_at(start, i)}")
-            result = out.emit(f"insertelement {vector} {result}, {element} {number}, i32 {lane}")
-        return result
-
-    source, swaps = block_of("%entry.slot"), range(1, lanes if source_lanes == lanes else 0)
-    pattern = out.emit(f"and i64 %entry.slot, {lanes - 1 - 2**63}")
-    cases = " ".join(f"i64 {swap}, label %swap{swap}" for swap in swaps)
-    out.lines.append(f"switch i64 {pattern}, label %gather [{cases}]")
-    for swap in swaps:
-        out.enter(f"swap{swap}")
-        copy_each(functools.partial(exchanged, swap))
-    out.enter("gather")
-    slots = out.element("%irregular", out.emit("xor i64 %entry.slot, -1"), f"[{lanes} x i32]")
-    starts = []
-    for lane in range(lanes):
-        slot = _load_index(out, slots, lane)
-        within = out.emit(f"and i64 {slot}, {source_lanes - 1}")
-        starts.append(out.element(block_of(slot), within, element))
-    copy_each(gathered)
-    out.enter("done")
-    out.finish(
-        f"internal void @reorder.{element}.{source_lanes}(ptr %buffer, ptr %field, i64 %stride, "
-        "i64 %size, i64 %entry.slot, ptr %irregular)"
-    )
-
-
-def _load_index(out: Emitter, table: str, index: Any) -> str:
-    entry = out.emit(f"load i32, ptr {out.element(table, index, 'i32')}")
-    return out.emit(f"sext i32 {entry} to i64")
 
 
 class _KernelEmitter(Emitter):
@@ -169,9 +104,9 @@ class _KernelEmitter(Emitter):
     def _in_block(self, entries: str, row: str, place: int, operand: Operand) -> tuple[str, ...]:
         """An operand's address if its lanes are in place, that in block 0, and its entry."""
         address, stride = self.fields[operand.field]
-        vector = f"<{operand.lanes} x {_element(operand)}>"
+        vector = f"<{operand.lanes} x {element_type(operand)}>"
         field = self.element(address, self._word(row, 2 * place), vector)
-        entry = _load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)
+        entry = load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)
         block = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
         return self.element(field, self.emit(f"mul i64 {block}, {stride}"), vector), field, entry
 
@@ -188,9 +123,10 @@ class _KernelEmitter(Emitter):
         is_in_place = self.emit(f"icmp eq i64 {pattern}, 0")
         self.lines.append(f"br i1 {is_in_place}, label %{after}, label %{reorder}")
         self.enter(reorder)
+        # A float32 kernel may read numbers of twice its own size.
         buffer = self.allocate(operand.size * (2 if self.module.is_single else 1))
         self.lines.append(
-            f"call void @reorder.{_element(operand)}.{operand.lanes}(ptr {buffer}, ptr {field}, "
+            f"call void {reorder_name(operand)}(ptr {buffer}, ptr {field}, "
             f"i64 {stride}, i64 {operand.size}, i64 {entry}, ptr {self.irregular})"
         )
         self.lines.append(f"br label %{after}")
@@ -204,7 +140,7 @@ class _KernelEmitter(Emitter):
         for place, operand in enumerate(kernel.reads):
             address = self._locate(entries, row, place, operand)
             args += [
-                Stored(address, i, operand.kind, _element(operand)) for i in range(operand.size)
+                Stored(address, i, operand.kind, element_type(operand)) for i in range(operand.size)
             ]
         first_constant = kernel.row_words - len(kernel.constants)
         for word, kind in enumerate(kernel.constants, first_constant):
@@ -217,7 +153,7 @@ class _KernelEmitter(Emitter):
         self._prefetch(len(self._wanted))
         for address, operand in zip(targets, kernel.writes, strict=True):
             values = list(itertools.islice(results, operand.size))
-            self.store_all(address, values, [operand.kind] * operand.size, _element(operand))
+            self.store_all(address, values, [operand.kind] * operand.size, element_type(operand))
 
     def define(self) -> None:
         def one_block(line: str, _: list[str]) -> None:
@@ -232,7 +168,7 @@ class _KernelEmitter(Emitter):
 
 def kernel_ir(kernel: Kernel, exceeds_caches: bool = False) -> str:
     module = Module(kernel.lanes, kernel.is_single)
-    for kind in dict.fromkeys((_element(x), x.lanes) for x in kernel.reads if x.shifted):
-        _define_reorder(module, *kind)
+    for operand in {reorder_name(x): x for x in kernel.reads if x.shifted}.values():
+        define_reorder(module, operand)
     _KernelEmitter(module, kernel, exceeds_caches).define()
     return module.text()

@@ -41,8 +41,17 @@ class Plan:
         for name, is_wanted in wishes.items():
             if is_wanted and not isinstance(self.target, GaugeTheory):
                 raise InputError(f"{name} needs a GaugeTheory, not {self.target}")
-        if self.heat_bath and isinstance(self.target, GaugeTheory) and self.target.fermions:
-            raise InputError("the heat bath cannot sample fermions: use HMC")
+        if isinstance(self.target, GaugeTheory):
+            self._check_fermions(self.target)
+
+    def _check_fermions(self, theory: GaugeTheory) -> None:
+        for fermions in theory.fermions:
+            if self.heat_bath:
+                raise InputError("the heat bath cannot sample fermions: use HMC")
+            if (cause := fermions.bias(theory.lattice)) and not self.method.allow_bias:
+                raise InputError(
+                    f"on this lattice {cause} biases the chain: leave it out, or give allow_bias"
+                )
 
     @functools.cached_property
     def measurements(self) -> list[measurements.Measurement]:

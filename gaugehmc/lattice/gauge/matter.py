@@ -27,6 +27,10 @@ class Fermions(ABC):
         """Refuse a lattice that cannot hold them."""
 
     @abstractmethod
+    def bias(self, lattice: GaugeLattice) -> str:
+        """The setting that would spoil the accept test, if there is one."""
+
+    @abstractmethod
     def term_names(self) -> list[str]: ...
 
     @abstractmethod

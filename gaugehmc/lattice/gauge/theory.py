@@ -117,8 +117,8 @@ class GaugeTheory(LatticeTheory):
 
     def profile(self) -> Profile:
         own = super().profile()
-        # About one force in six is that of the fermions.
-        fermions = sum(x.nanoseconds(self.lattice) for x in self.fermions) / 6
+        # One force in six is the fermions', but the checks solve more often and more tightly.
+        fermions = sum(x.nanoseconds(self.lattice) for x in self.fermions) / 2
         return own._replace(nanoseconds=own.nanoseconds + fermions)
 
     def matter(self, grid: Grid) -> list[Matter]:

@@ -19,6 +19,7 @@ from gaugehmc.lattice.gauge.theory import GaugeTheory
 from gaugehmc.lattice.gauge.tools import action_and_force, measure, smear
 from gaugehmc.lattice.scalar import Phi4
 from gaugehmc.lattice.site_field import FieldTheory
+from gaugehmc.parallel.launch import rank
 from gaugehmc.reporting import report
 from gaugehmc.run import Run
 from gaugehmc.sampler.given_gradient import from_jax, from_torch
@@ -72,6 +73,7 @@ __all__ = [
     "load",
     "measure",
     "nested",
+    "rank",
     "read_gauge",
     "report",
     "sample",

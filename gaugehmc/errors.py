@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A request that cannot be met. The message names the cause in one line."""
 
 
+USERS_ERRORS = (InputError, OSError, MemoryError)
+"""Their message says all that a user needs, without a traceback."""
+
+
 def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")

@@ -60,7 +60,7 @@ def test_wrong_length_is_named(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["nersc", "ildg", "milc"])
 def test_one_flipped_bit_is_refused_before_the_field_is_allocated(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("gaugehmc.storage.formats.slabs.SLAB_BYTES", 100_000)
+    monkeypatch.setattr("gaugehmc.parallel.slabs.SLAB_BYTES", 100_000)
     links = np.broadcast_to(np.eye(3, dtype=complex), (8, 8, 8, 8, 4, 3, 3))
     data = bytearray(encoded(tmp_path, links, format))
     data[-1001] ^= 1

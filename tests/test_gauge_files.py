@@ -82,14 +82,14 @@ def test_slab_size_changes_nothing(tmp_path, monkeypatch, format, sites):
     links = random_links(is_open=format != "milc")
     data = encoded(tmp_path, links, format)
     whole = decoded(tmp_path, data).links
-    monkeypatch.setattr("gaugehmc.storage.formats.slabs.SLAB_BYTES", 576 * sites)
+    monkeypatch.setattr("gaugehmc.parallel.slabs.SLAB_BYTES", 576 * sites)
     assert_array_equal(decoded(tmp_path, data).links, whole)
     assert_array_equal(decoded(tmp_path, encoded(tmp_path, links, format)).links, whole)
 
 
 @pytest.mark.parametrize("format", NAMES)
 def test_reading_takes_no_second_copy_even_of_a_huge_time_slice(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("gaugehmc.storage.formats.slabs.SLAB_BYTES", 100_000)
+    monkeypatch.setattr("gaugehmc.parallel.slabs.SLAB_BYTES", 100_000)
     links = np.broadcast_to(np.eye(3, dtype=complex), (16, 16, 16, 2, 4, 3, 3))
     write_gauge(tmp_path / "field", links, format)
     tracemalloc.start()
@@ -225,7 +225,7 @@ def with_site_field(shape, order="C"):
     ids=["fortran", "big-endian", "one record", "a record a site", "fortran records"],
 )
 def test_npy_is_read_in_any_layout(tmp_path, monkeypatch, array):
-    monkeypatch.setattr("gaugehmc.storage.formats.slabs.SLAB_BYTES", 3000)
+    monkeypatch.setattr("gaugehmc.parallel.slabs.SLAB_BYTES", 3000)
     np.save(stream := io.BytesIO(), array)
     links = decoded(tmp_path, stream.getvalue()).links
     assert_array_equal(links, LINKS)

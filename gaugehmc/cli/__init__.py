@@ -1,7 +1,10 @@
 """The `gaugehmc` command. Results go to standard output, and all else to standard error."""
 
+import contextlib
 import json
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +13,10 @@ import typer
 from gaugehmc import reporting
 from gaugehmc.checks import verification
 from gaugehmc.cli import fields, runfile
-from gaugehmc.cli.options import AsJson, DeviceName, Overrides, Threads, parse_duration
-from gaugehmc.errors import InputError
+from gaugehmc.cli.options import AsJson, DeviceName, Overrides, Threads, extents_in, parse_duration
+from gaugehmc.errors import USERS_ERRORS, InputError
+from gaugehmc.parallel.launch import ranks_of
+from gaugehmc.parallel.ranks import ALONE, Ranks
 from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampling import sample
 from gaugehmc.storage.configurations import names_a_file, read_start
@@ -45,6 +50,12 @@ def run(
     overrides: Overrides = None,
     device: DeviceName = "cpu",
     threads: Threads = None,
+    split: Annotated[
+        str | None,
+        typer.Option(
+            metavar="1x1x2x4", help="Under MPI, the ranks along each axis. Left out: chosen."
+        ),
+    ] = None,
     wall_time: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Save and stop within this time: 11:30:00, 90m or 45s."),
@@ -54,6 +65,8 @@ def run(
     limit = None if wall_time is None else parse_duration(wall_time)
     tables = runfile.read(file, overrides or [])
     arguments: dict[str, Any] = tables.sample_arguments(file.parent if file else Path())
+    if split is not None:
+        arguments["split"] = extents_in(split) or split
     out = out or Path("runs", f"{file.stem if file else 'example'}-{tables.digest()}")
     way_on = f"the same command goes on with the run in {out}"
     try:
@@ -92,7 +105,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page of plots about a run, and print its path."""
-    print(reporting.report(directory, out))
+    print(ranks_of().on_first(lambda: reporting.report(directory, out)))
 
 
 app.command()(fields.measure)
@@ -126,18 +139,37 @@ def verify(
             f"--plot needs a .png, .pdf or .svg file in a directory that exists, not {plot}"
         )
     shared = {key: arguments[key] for key in ("target", "method", "seed", "init")}
-    found = verification.verify(**shared, effort=effort, device=device, threads=threads)
-    print(json.dumps(found.summary()) if as_json else found)
-    if plot:
-        found.plot(plot)
-    raise typer.Exit(0 if found.passed else 1)
+
+    def passes() -> bool:
+        found = verification.verify(**shared, effort=effort, device=device, threads=threads)
+        print(json.dumps(found.summary()) if as_json else found, flush=True)
+        if plot:
+            found.plot(plot)
+        return found.passed
+
+    raise typer.Exit(0 if ranks_of().on_first(passes) else 1)
 
 
 def main() -> None:
     # A log in a narrow encoding must not cost the user the result.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    ranks = ALONE
     try:
-        app()
-    except (InputError, OSError, MemoryError) as error:
-        print(f"gaugehmc: {error}", file=sys.stderr)
+        ranks = ranks_of()
+        with _only_first_speaks(ranks), ranks.guarded():
+            app()
+    except USERS_ERRORS as error:
+        words = f"gaugehmc: {error}"
+        # No rank leaves before that is said, since a launcher may then end the others.
+        ranks.on_first(lambda: print(words, file=sys.stderr, flush=True))
         sys.exit(2)
+
+
+@contextlib.contextmanager
+def _only_first_speaks(ranks: Ranks) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if ranks.rank:
+            nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+            stack.enter_context(contextlib.redirect_stderr(nowhere))
+        yield

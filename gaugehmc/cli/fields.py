@@ -19,6 +19,7 @@ from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.flow import Flow
 from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.lattice.gauge.measurements import WilsonLoops
+from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.storage.configurations import read_gauge
 from gaugehmc.storage.formats import FORMATS, write_gauge
 
@@ -38,6 +39,7 @@ def _reader(shape: Shape, group: Group, twist: Twist, chain: int) -> Callable[[P
         group=None if group is None else parse_group(group),
         twist=None if twist is None else parse_twist(twist),
         chain=chain,
+        spread=True,
     )
 
 
@@ -86,7 +88,7 @@ def measure(
         raise InputError("--csw and --twisted-mass need --kappa")
     if missing := [path for path in files if not path.exists()]:
         raise InputError(f"{missing[0]} does not exist")
-    measuring, status = tools.Measuring(open_device(device, threads)), 0
+    measuring, status = tools.Measuring(open_device(device, threads, ranks_of())), 0
     read = _reader(shape, group, twist, chain)
     for path in files:
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gaugehmc.errors import InputError
 from gaugehmc.fermions.spin import number, spinor_shape
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.layout import Checkerboard
@@ -54,18 +55,22 @@ class Board:
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, dtype: Any) -> None:
         self.grid, self.lattice, self.dtype = grid, lattice, dtype
-        chains, device = grid.layout.chains, grid.device
+        if any(extent % 2 for extent in grid.layout.shape):
+            raise InputError(
+                f"fermions need even extents on each rank, and the split {list(grid.layout.split)} "
+                f"leaves {list(grid.layout.shape)}"
+            )
+        device = grid.device
         lanes = device.single_lanes if dtype == np.float32 else device.lanes
         self.even, self.odd = (
-            grid.on(Checkerboard(chains, lattice.shape, lanes, parity)) for parity in (0, 1)
+            grid.on(Checkerboard(grid.layout, lanes, parity)) for parity in (0, 1)
         )
         self.per_chain = PerChain(self.even)
         self.spinor = spinor_codec(lattice.dimensions, lattice.group.n, dtype)
         self.components = components(lattice)
         self._table = Table(grid)
-        coordinates = np.indices(lattice.shape, sparse=True)
-        self.is_odd = self._table.add(sum(coordinates) % 2)
-        self.time_sign = self._table.add(np.where(coordinates[-1] == lattice.shape[-1] - 1, -1, 1))
+        self.is_odd = self._table.add(sum(np.indices((2,) * lattice.dimensions)) % 2)
+        self.time_sign = self._table.add(np.append(np.ones(lattice.shape[-1] - 1), -1))
         """Of the time links, which makes fermions antiperiodic."""
         self._table.close()
         self._weights = self.per_chain.grid.field([NUMBER, _COMPLEX])
@@ -92,7 +97,7 @@ class Board:
 
     def combine(self, old: Field, factor: Array, new: Field, keeps: Array = True) -> None:
         """old ← keeps·old + factor·new, on the even sites. Each chain may have its own weights."""
-        weights = np.empty((3, self.grid.layout.chains))
+        weights = np.empty((3, self.grid.chains))
         weights[0], weights[1], weights[2] = keeps, np.real(factor), np.imag(factor)
         self.per_chain.write(self._weights, weights)
         if new.layout not in self._combine:

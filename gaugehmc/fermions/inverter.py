@@ -70,8 +70,8 @@ class Inverter:
         self._residual = self.operator.on_even(true_residual, row.reads, ["r", "terms"])
         self.solver = Solver()
         self.singular_values: Array = None
-        self.iterations = np.zeros(grid.layout.chains)
-        self.failed = np.zeros(grid.layout.chains, bool)
+        self.iterations = np.zeros(grid.chains)
+        self.failed = np.zeros(grid.chains, bool)
         """Whether a solve, on finite numbers, did not converge."""
 
     @staticmethod

@@ -150,7 +150,7 @@ class Pion(_OfQuarks):
 
         def accurate_slices(source: Field) -> Array:
             """Heavy quarks fall below any usual residual before they cross the lattice."""
-            found, depth = slices(source), np.full(grid.layout.chains, TOLERANCE)
+            found, depth = slices(source), np.full(grid.chains, TOLERANCE)
             while True:
                 needed = np.maximum(
                     _DIGITS * np.sqrt(found.min(axis=1) / found.max(axis=1)), _DEEPEST
@@ -204,6 +204,6 @@ class Condensate(_OfQuarks):
             propagator.load(q)
             noises = (sources.noise(stream, 1 + i) for i in range(self.noises))
             total: Array = sum(traces(noise=x, psi=propagator.solve(x)).values for x in noises)
-            return list(total.T[:count] / (self.noises * grid.layout.volume))
+            return list(total.T[:count] / (self.noises * grid.volume))
 
         return condensate

@@ -16,6 +16,7 @@ from gaugehmc.jit import At, Device, Field, Grid, open_device
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.stout import Smearing
 from gaugehmc.lattice.gauge.tools import Workbench, as_field
+from gaugehmc.parallel.spread import spread, whole
 from manifolds.tracing import Array
 
 TOLERANCE = 1e-12
@@ -99,7 +100,7 @@ class Dirac:
         if not isinstance(fermions, WilsonFermions):
             raise InputError(f"Dirac needs WilsonFermions(...), not {fermions!r}")
         field = as_field(field)
-        bench = Workbench(field, open_device(device, threads))
+        bench = Workbench(field, open_device(device, threads, field.ranks))
         self._grid, self._propagator = bench.grid, Propagator(bench.grid, bench.lattice, fermions)
         self._given = self._propagator.board.work("y", bench.grid)
         self._propagator.load(bench.load(field))
@@ -117,8 +118,10 @@ class Dirac:
             raise InputError("a spinor field must be finite")
         *sites, spins, colours = self.shape
         values = (psi.astype(complex) / size).reshape(1, *sites, 1, 2, spins // 2, colours)
-        self._grid.upload(self._given, values)
-        return size * self._grid.download(function(self._given)).reshape(self.shape)
+        grid = self._grid
+        grid.upload(self._given, values[grid.domain.box])
+        result = spread(grid.download(function(self._given)), grid.domain)
+        return size * whole(result).reshape(self.shape)
 
     def __call__(self, psi: Any) -> Array:
         """Dψ."""

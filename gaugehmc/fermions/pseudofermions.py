@@ -63,7 +63,7 @@ class Pseudofermion(ABC):
         self._inverter, self._forms = inverter, Forms(inverter)
         self._board = board = inverter.board
         self._phi, self._source = board.even.field(board.spinor), board.work("source")
-        self.singular_values = np.full((2, board.grid.layout.chains), np.nan)
+        self.singular_values = np.full((2, board.grid.chains), np.nan)
         """The least and greatest of W for each chain at the latest draw, if they were needed."""
 
     @property

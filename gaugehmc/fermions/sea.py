@@ -44,8 +44,8 @@ class Sea:
         self._force, self._noise = PairForce(inverter.operator), self._board.work("noise")
         self._smeared = SmearedLinks(grid, lattice, quarks.stout) if quarks.stout else None
         self._log_det = Summation(self._board.odd, Density(log_det, [[At("value")]]))
-        self._iterations = np.zeros((grid.layout.chains, self.term_count))
-        self._failed = np.zeros(grid.layout.chains, bool)
+        self._iterations = np.zeros((grid.chains, self.term_count))
+        self._failed = np.zeros(grid.chains, bool)
 
     def _load(self, links: Field) -> None:
         self._inverter.load(links, self._quarks.couplings, self._solver)

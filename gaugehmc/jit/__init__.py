@@ -8,6 +8,7 @@ from gaugehmc.jit.direct import Direct
 from gaugehmc.jit.fields import Codec, Field, plain_codec
 from gaugehmc.jit.grid import Grid, Sweep
 from gaugehmc.jit.stencil import At, Row, Stencil
+from gaugehmc.parallel.ranks import ALONE, Ranks
 
 __all__ = [
     "At",
@@ -26,7 +27,7 @@ __all__ = [
 MAX_THREADS = 1024
 
 
-def open_device(device: str | Device, threads: int | None = None) -> Device:
+def open_device(device: str | Device, threads: int | None = None, ranks: Ranks = ALONE) -> Device:
     """The device of this name. Only the back end that is asked for is imported."""
     if threads is not None:
         whole_number("threads", threads, 1, MAX_THREADS)
@@ -36,10 +37,10 @@ def open_device(device: str | Device, threads: int | None = None) -> Device:
         case "cpu":
             from gaugehmc.jit.cpu import Cpu
 
-            return Cpu(threads)
+            return Cpu(threads or ranks.node.threads)
         case "cuda":
             from gaugehmc.jit.cuda import Cuda
 
-            return Cuda()
+            return Cuda(ranks.node.rank if ranks.size > 1 else None)
         case _:
             return Direct()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
 from gaugehmc.jit.stencil import Stencil
 from gaugehmc.jit.threads import HEADER_WORDS, Team
 from gaugehmc.jit.vector_lowering import VectorLowering
+from gaugehmc.parallel.ranks import own_cores
 from manifolds.tracing.graph import Kind
 
 # Work is counted in vector operations, of which a core does a few in a nanosecond.
@@ -30,10 +30,6 @@ _WORK_PER_PIECE = 2_000_000  # helping with less would cost more in cache misses
 _MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
 _MAX_QUEUED_LAUNCHES = 1024
 _CACHED_BYTES = 8 * 2**20
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.lru_cache(maxsize=128)
@@ -49,11 +45,12 @@ class Cpu(HostMemory):
     ) -> None:
         self.lanes, self.copies = lanes or native.host().lanes, copies
         self.single_lanes = 2 * self.lanes
-        self._team = Team(threads or usable_cores())
+        self._team = Team(threads or len(own_cores()))
         self._queue: list[bytes] = []
         self._owners: list[Any] = []
         self._work = self._most_blocks = 0
-        self._is_recording = False
+        self._script: list[Any] | None = None
+        """While recording: the launches before each call, and that call."""
 
     def flush(self) -> None:
         if not self._queue:
@@ -65,18 +62,29 @@ class Cpu(HostMemory):
 
     wait = flush
 
+    def between(self, call: Callable[[], None]) -> None:
+        if self._script is None:
+            self.flush()
+            call()
+        else:
+            self._script.append((self._taken(), call))
+
     def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
         """They are copied into the queue as they were packed, which takes no time in Python."""
         self.flush()
-        self._is_recording = True
+        script = self._script = []
         try:
             launches()
         finally:
-            self._is_recording, (queue, owners, work, blocks) = False, self._taken()
+            self._script, (queue, owners, work, blocks) = None, self._taken()
 
         def repeat(count: int) -> None:
-            at_once = max(_MAX_QUEUED_WORK // work, 1)
+            at_once = 1 if script else max(_MAX_QUEUED_WORK // work, 1)
             for done in range(0, count, at_once):
+                for piece, call in script:
+                    self._enqueue(*piece)
+                    self.flush()
+                    call()
                 copies = min(at_once, count - done)
                 self._enqueue(queue * copies, owners, work * copies, blocks)
 
@@ -94,7 +102,7 @@ class Cpu(HostMemory):
         if blocks > self._most_blocks:
             self._most_blocks = blocks
         is_full = self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES
-        if is_full and not self._is_recording:
+        if is_full and self._script is None:
             self.flush()
 
     def for_chains(self, chains: int) -> Cpu:

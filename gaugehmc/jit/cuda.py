@@ -50,8 +50,12 @@ class Cuda(Device):
     lanes = single_lanes = WARP
     memory_name = "GPU memory"
 
-    def __init__(self) -> None:
+    def __init__(self, local_rank: int | None = None) -> None:
+        """The ranks of a machine take its cards in turn."""
         self._cupy = _cupy_with_a_card()
+        if local_rank is not None:
+            runtime = self._cupy.cuda.runtime
+            self._cupy.cuda.Device(local_rank % runtime.getDeviceCount()).use()
 
     def free_memory(self) -> int:
         free, _ = self._cupy.cuda.runtime.memGetInfo()

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit.kernel import Kernel, Operand
+from gaugehmc.jit.layout import HALO
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node
 from manifolds.tracing.walker import Walker
@@ -154,7 +155,7 @@ class _Emitter(Walker):
         self.lines += [*map("{} = {};".format, carried, updates), "}"]
         return carried
 
-    def locate(self, place: int, operand: Operand) -> list[str]:
+    def locate(self, kernel: Kernel, place: int, operand: Operand) -> list[str]:
         """The expressions for an operand's numbers."""
         slot = (
             f"neighbour(entries[row[{2 * place + 1}]], lane, irregular)"
@@ -167,6 +168,9 @@ class _Emitter(Walker):
             f"{element}* {address} = ({element}*)field{field} + ({slot} & {WARP - 1})"
             f" + (({slot} >> {WARP.bit_length() - 1}) * stride{field} + row[{2 * place}]) * {WARP};"
         )
+        if kernel.has_halo and operand.shifted:
+            halo = f"({element}*)field{field + kernel.fields // 2}"
+            self.lines.append(f"if ({slot} >= {HALO}) {address} = {halo} + ({slot} - {HALO});")
         return [f"{address}[{i * WARP}]" for i in range(operand.size)]
 
 
@@ -200,7 +204,7 @@ def kernel_source(kernel: Kernel) -> str:
     args = [
         out.computed(operand.kind, number)
         for place, operand in enumerate(kernel.reads)
-        for number in out.locate(place, operand)
+        for number in out.locate(kernel, place, operand)
     ]
     for word, kind in enumerate(kernel.constants, kernel.row_words - len(kernel.constants)):
         value = f"__longlong_as_double(row[{word}])" if kind is Kind.REAL else f"row[{word}]"
@@ -211,7 +215,9 @@ def kernel_source(kernel: Kernel) -> str:
     kinds = [node.kind for node in kernel.body.outputs]
     results = iter(list(map(out.emit, kinds, out.run(kernel.body, args))))
     for place, operand in enumerate(kernel.writes, len(kernel.reads)):
-        out.lines += [f"{target} = {next(results)};" for target in out.locate(place, operand)]
+        out.lines += [
+            f"{target} = {next(results)};" for target in out.locate(kernel, place, operand)
+        ]
     out.lines.append("}")
     parameters = [
         "long long slots, const long long* row, long long row_count",

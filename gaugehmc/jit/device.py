@@ -40,6 +40,11 @@ class Device(Protocol):
     def wait(self) -> None:
         """Return when what was launched is done."""
 
+    def between(self, call: Callable[[], None]) -> None:
+        """Call it after what was launched so far, also in each replay of a recording."""
+        self.flush()
+        call()
+
     def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
         """`count` ↦ the launches of a function that does nothing else, so many times over."""
 

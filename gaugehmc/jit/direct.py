@@ -10,7 +10,7 @@ import numpy as np
 
 from gaugehmc.jit.device import Device, Launch, Program
 from gaugehmc.jit.fields import Field
-from gaugehmc.jit.layout import Neighbours
+from gaugehmc.jit.layout import HALO, Neighbours
 from gaugehmc.jit.memory import free_host_memory
 from gaugehmc.jit.stencil import At, Stencil
 from manifolds.tracing import Array, Data
@@ -54,19 +54,30 @@ class Direct(HostMemory, Device):
 
 
 def _bind(stencil: Stencil, fields: Mapping[str, Field], neighbours: Neighbours) -> Launch:
-    sites = dict(zip(stencil.reaches, neighbours.entries.T, strict=True))
+    sites = dict(zip(stencil.columns, neighbours.entries.T, strict=True))
 
     @np.errstate(all="ignore")
     def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
-        named = dict(zip(stencil.field_names, given, strict=True))
+        names = stencil.field_names
+        named, halos = (dict(zip(names, x, strict=False)) for x in (given, given[len(names) :]))
         extras = [Data(x) if isinstance(x, np.ndarray) else x for x in parameters]
 
         def index(at: At) -> tuple[Any, ...]:
             start = named[at.field].starts[at.element]
-            return sites[at.reach], slice(start, start + at.codec(named).size), 0
+            return sites[at.column], slice(start, start + at.codec(named).size), 0
+
+        def read(at: At) -> Array:
+            slots, *numbers = index(at)
+            if not at.has_halo:
+                return named[at.field].array[slots, *numbers]
+            is_remote = slots >= HALO
+            values = named[at.field].array[np.where(is_remote, 0, slots), *numbers]
+            places = slots[is_remote, None] - HALO + np.arange(values.shape[1])
+            values[is_remote] = halos[at.field].array.ravel()[places]
+            return values
 
         for row in stencil.rows[:rows]:
-            packed = [named[at.field].array[index(at)] for at in row.reads]
+            packed = list(map(read, row.reads))
             packed = [x.astype(float) if x.dtype == np.float32 else x for x in packed]
             results = stencil.evaluate(named, packed, [*row.constants, *extras])
             for at, result in zip(row.writes, results, strict=True):

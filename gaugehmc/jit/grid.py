@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,8 +16,10 @@ from gaugehmc.jit.device import Device, Launch, Program
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.fields import Buffer, Codec, Field
 from gaugehmc.jit.gpu_arrays import on_gpu
-from gaugehmc.jit.layout import MAX_SLOTS, Layout
+from gaugehmc.jit.halo import Halo, with_halos
+from gaugehmc.jit.layout import HALO, MAX_SLOTS, Layout, Neighbours
 from gaugehmc.jit.stencil import Stencil
+from gaugehmc.parallel.domain import Domain
 from manifolds.tracing import Array
 
 T = TypeVar("T")
@@ -24,6 +27,9 @@ T = TypeVar("T")
 _POSITION = Codec(2, dtype=np.int64)
 # The positions, the layout's maps and the neighbour tables.
 _OVERHEAD_BYTES_PER_SLOT = 64
+# Random numbers count a site in 32 bits.
+_MOST_SITES = 2**32
+_WORTH_COLLECTING = 2**28
 _NUMBERS_PER_TRANSFER = 2**20
 
 
@@ -34,8 +40,7 @@ class Sweep:
     """
 
     def __init__(self, grid: Grid, stencil: Stencil, blocks: Any) -> None:
-        self._device, self._layout, self._programs = grid.device, grid.layout, grid.programs
-        self._stencil, self._blocks = stencil, blocks
+        self._grid, self._stencil, self._blocks = grid, stencil, blocks
         self._names, self._rows = stencil.field_names, len(stencil.rows)
         self._launch: Launch | None = None
 
@@ -45,22 +50,58 @@ class Sweep:
     def launch(self, parameters: Sequence[Any], fields: Mapping[str, Field], rows: int) -> None:
         """Run the first `rows` rows only."""
         if self._launch is None:
-            stencil = self._stencil.seen_from(self._layout, fields)
-            signature = stencil.signature(fields, parameters)
-            if signature not in self._programs:
-                self._programs[signature] = self._device.compile(stencil, fields, parameters)
-            neighbours = self._layout.neighbours(stencil.reaches, self._blocks)
-            self._launch = self._programs[signature](stencil, fields, neighbours)
+            self._launch = self._bind(parameters, fields)
         assert rows <= self._rows
         self._launch([fields[name] for name in self._names], parameters, rows)
 
+    def _bind(self, parameters: Sequence[Any], fields: Mapping[str, Field]) -> Launch:
+        grid, device, layout = self._grid, self._grid.device, self._grid.layout
+        local = self._stencil.seen_from(layout, fields)
+        stencil = with_halos(local, layout)
+        signature = stencil.signature(fields, parameters)
+        if signature not in grid.programs:
+            grid.programs[signature] = device.compile(stencil, fields, parameters)
+
+        def bound(own: Stencil, table: Neighbours) -> Launch:
+            is_empty = not len(table.entries)
+            return (lambda *_: None) if is_empty else grid.programs[signature](own, fields, table)
+
+        if not stencil.has_halo:
+            return bound(local, layout.neighbours(local.columns, self._blocks))
+        halo = Halo(grid, stencil, fields, self._blocks)
+        interior = bound(local, layout.neighbours(local.columns, halo.interior))
+        outer, transit = bound(stencil, halo.outer), halo.transit
+
+        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            given = halo.packed(given)
+            device.between(transit.start)
+            interior(given, parameters, rows)
+            device.between(transit.finish)
+            outer(given, parameters, rows)
+
+        return launch
+
 
 class Grid:
-    """`chains` periodic grids of one shape. With shape (), each chain is a single site."""
+    """`chains` periodic grids of one shape. With shape (), each chain is a single site.
 
-    def __init__(self, device: Device, chains: int, shape: Sequence[int] = ()) -> None:
-        self.device = device
-        self.layout = Layout(chains, shape, device.lanes)
+    With a domain, the layout holds this rank's box, and so do the arrays that are moved to and from
+    fields. Sums are of all ranks.
+    """
+
+    def __init__(
+        self, device: Device, chains: int, shape: Sequence[int] = (), domain: Domain | None = None
+    ) -> None:
+        self.device, self.chains, self.shape, self.volume = (
+            device,
+            chains,
+            tuple(shape),
+            math.prod(shape),
+        )
+        self.domain = domain or Domain((chains, *shape))
+        (own_chains, *own_shape), split = self.domain.local, self.domain.split[1:]
+        self.layout = Layout(own_chains, own_shape, device.lanes, split)
+        self._pool: dict[Hashable, Buffer] = {}
         self.programs: dict[Hashable, Program] = {}
         self._buffers: list[Buffer] = []
         self._shared: dict[str, Buffer] = {}
@@ -91,24 +132,40 @@ class Grid:
             self._shared[shared] = buffer
         return Field(codecs, buffer, self.layout)
 
+    def pooled(self, codec: Codec, purpose: Hashable) -> Field:
+        """Memory that is taken at once, and that any other field for this purpose may overwrite."""
+        key, size = (purpose, codec.dtype), self.layout.slots * codec.size
+        if key not in self._pool or self._pool[key].size < size:
+            self._pool[key] = Buffer(self.device.zeros, codec.dtype)
+        field = Field([codec], self._pool[key], self.layout)
+        field.buffer.first(0)
+        return field
+
     def check_memory(self) -> None:
         """Refuse, before they are used, fields that will not fit."""
-        layout, free = self.layout, self.device.free_memory()
-        needed = sum(x.size * np.dtype(x.dtype).itemsize for x in self._buffers if x.memory is None)
-        needed += layout.slots * _OVERHEAD_BYTES_PER_SLOT
-        chains = f"{layout.chains} chain{'s' * (layout.chains > 1)}"
-        what = (
-            f"{chains} on the lattice {'x'.join(map(str, layout.shape))}"
-            if layout.shape
-            else chains
-        )
+        layout, ranks = self.layout, self.domain.ranks
+        sizes = [x.size * np.dtype(x.dtype).itemsize for x in self._buffers if x.memory is None]
+        faces = sum(2 / n for n, parts in zip(layout.shape, layout.split, strict=True) if parts > 1)
+        needed = sum(sizes) + layout.slots * _OVERHEAD_BYTES_PER_SLOT
+        # Halos, as they leave and as they arrive.
+        needed += int(2 * faces * max(sizes, default=0))
+        if needed > _WORTH_COLLECTING:
+            gc.collect()  # the fields of an earlier run may be held by a cycle
+        sharing = ranks.node.size if isinstance(self.device, HostMemory) else 1
+        needed, free = needed * sharing, min(ranks.gathered(self.device.free_memory()))
+        what = f"{self.chains} chain{'s' * (self.chains > 1)}"
+        what += f" on the lattice {'x'.join(map(str, self.shape))}" * bool(self.shape)
+        where = f" on each {'machine' if sharing > 1 else 'rank'}" * (ranks.size > 1)
         if needed > free:
             raise InputError(
-                f"{what} would need {needed / 1e9:.3g} GB of {self.device.memory_name}, "
+                f"{what} would need {needed / 1e9:.3g} GB of {self.device.memory_name}{where}, "
                 f"and {free / 1e9:.3g} GB is free"
             )
-        if layout.slots > MAX_SLOTS:
-            raise InputError(f"{what} would pass the limit of {MAX_SLOTS} sites in all")
+        if layout.slots > (most := HALO if faces else MAX_SLOTS):
+            scope = "on each rank" if ranks.size > 1 else "in all"
+            raise InputError(f"{what} would pass the limit of {most} sites {scope}")
+        if self.volume > _MOST_SITES:
+            raise InputError(f"{what} would pass the limit of {_MOST_SITES} sites in a lattice")
 
     def sweep(self, stencil: Stencil, blocks: Any = slice(None)) -> Sweep:
         """Over all sites, or over those in some of the layout's blocks."""
@@ -118,7 +175,10 @@ class Grid:
     def positions(self) -> Field:
         """Each site's chain, and its number in C order, which is -1 for padding."""
         chains, sites = np.divmod(self.layout.sites, self.layout.volume)
-        field = self.field(_POSITION)
+        field, domain = self.field(_POSITION), self.domain
+        if domain.ranks.size > 1:
+            own = np.ravel_multi_index(np.ogrid[domain.box[1:]], self.shape)
+            chains, sites = chains + domain.start[0], np.ravel(own)[sites]
         numbers = np.stack([chains, np.where(self.layout.is_real, sites, -1)], 1, dtype=np.int64)
         field.array[:] = self.device.from_host(numbers)
         return field
@@ -184,11 +244,26 @@ class Grid:
         by_site = field.codecs[0].pack(values).reshape(-1, field.numbers)
         self.lifted(field.array)[...] = by_site[self._site_maps[1]].swapaxes(1, 2)
 
-    def sum_by_chain(self, field: Field, by_slice: bool = False) -> Array:
-        """A field summed over sites, as a device array (chain, number). Padding must hold zeros.
+    def sums(self, fields: Sequence[Field]) -> Array:
+        """Over sites, as a host array (chain, number of any field). Padding must hold zeros."""
+        own = np.concatenate([self._own_sums(field, False) for field in fields], axis=1)
+        return self.of_all_ranks(self.device.to_host(own), [0])
 
-        With `by_slice` the last axis is not summed over, and the result is (chain, slice·number).
-        """
+    def sums_by_slice(self, field: Field) -> Array:
+        """Over all but the last axis, as (chain, slice, number)."""
+        own = self.device.to_host(self._own_sums(field, True))
+        return self.of_all_ranks(own.reshape(self.layout.chains, -1, field.numbers), [0, -1])
+
+    def of_all_ranks(self, own: Array, axes: Sequence[int]) -> Array:
+        """The sum of the ranks' arrays, whose first axes are their shares of these."""
+        domain = self.domain
+        if domain.ranks.size == 1:
+            return own
+        total = np.zeros([*(domain.extents[axis] for axis in axes), *own.shape[len(axes) :]])
+        total[tuple(domain.box[axis] for axis in axes)] = own
+        return domain.ranks.add_up(total)
+
+    def _own_sums(self, field: Field, by_slice: bool) -> Array:
         self.device.flush()
         layout, numbers = field.layout, field.numbers
         (chain_blocks, *box), chain_lanes = layout.box, layout.cuts[0]

@@ -47,6 +47,8 @@ class Kernel:
 
     name: str
     fields: int
+    has_halo: bool
+    """If so, the second half of the fields are the halos of the first."""
     reads: Sequence[Operand]
     writes: Sequence[Operand]
     constants: Sequence[Kind]
@@ -114,7 +116,8 @@ def trace_kernel(
     kinds = [node.kind for node in uniforms]
     kernel = Kernel(
         name="".join(filter(str.isalnum, ascii(stencil.formula.__name__))),
-        fields=len(names),
+        fields=len(names) * (1 + stencil.has_halo),
+        has_halo=stencil.has_halo,
         reads=operands[: len(row.reads)],
         writes=operands[len(row.reads) :],
         constants=kinds[: len(row.constants)],

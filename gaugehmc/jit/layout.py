@@ -26,6 +26,8 @@ Reach: TypeAlias = "tuple[Offset, Layout | None]"
 
 HERE: Reach = ((), None)
 MAX_SLOTS = 2**31 - 1
+HALO = 2**30
+"""In a kernel with halos, slots from here on are in a field's halo, one vector for each block."""
 
 
 class Neighbours(NamedTuple):
@@ -38,8 +40,24 @@ class Neighbours(NamedTuple):
     entries: NDArray[np.int32]
     irregular: NDArray[np.int32]
 
+    def of_blocks(self, blocks: Any) -> Neighbours:
+        return Neighbours(self.entries[blocks], self.irregular)
 
-def _cost(extents: Sequence[int], cuts: Sequence[int]) -> float:
+
+def joined(columns: Sequence[Neighbours]) -> Neighbours:
+    """One table, with only the irregular rows that it uses."""
+    entries, irregular = [], [np.zeros((1, columns[0].irregular.shape[1]), np.int32)]
+    for column in columns:
+        own = column.entries.copy()
+        odd_ones = own < 0
+        rows = column.irregular[~own[odd_ones]]
+        own[odd_ones] = ~(sum(map(len, irregular)) + np.arange(len(rows)))
+        entries.append(own)
+        irregular.append(rows)
+    return Neighbours(np.stack(entries, axis=1), np.concatenate(irregular))
+
+
+def _cost(extents: Sequence[int], split: Sequence[int], cuts: Sequence[int]) -> float:
     """Padded size, plus a guess at the time spent moving lanes at the faces."""
     box = [-(-extent // cut) for extent, cut in zip(extents, cuts, strict=True)]
     faces = 0.0
@@ -48,27 +66,34 @@ def _cost(extents: Sequence[int], cuts: Sequence[int]) -> float:
             # Lanes are swapped in pairs, rotated, or at worst gathered from two blocks.
             moving = 0.6 if extents[axis] % cuts[axis] else 0.2 if cuts[axis] == 2 else 0.45
             # Cutting a late axis is a little better: it keeps neighbours close in memory.
-            faces += moving / box[axis] - 1e-4 * axis
+            # Towards another rank, some lanes would be in the halo and some not.
+            faces += (moving if split[axis - 1] == 1 else 2.0) / box[axis] - 1e-4 * axis
     return math.prod(box) * (1 + faces)
 
 
-def _best_cuts(extents: Sequence[int], lanes: int) -> tuple[int, ...]:
+def _best_cuts(extents: Sequence[int], split: Sequence[int], lanes: int) -> tuple[int, ...]:
     axes = range(len(extents))
     halvings = itertools.combinations_with_replacement(axes, lanes.bit_length() - 1)
     choices = (tuple(2 ** chosen.count(axis) for axis in axes) for chosen in halvings)
-    return min(choices, key=functools.partial(_cost, extents))
+    return min(choices, key=functools.partial(_cost, extents, split))
 
 
 class Layout:
-    """Independent periodic grids of one shape, spread over a power of two of lanes."""
+    """Independent periodic grids of one shape, spread over a power of two of lanes.
 
-    def __init__(self, chains: int, shape: Sequence[int], lanes: int) -> None:
+    With a `split`, each grid is one of so many equal boxes along each axis of a larger torus.
+    """
+
+    def __init__(
+        self, chains: int, shape: Sequence[int], lanes: int, split: Sequence[int] = ()
+    ) -> None:
         self.chains, self.shape, self.lanes = chains, tuple(shape), lanes
+        self.split = tuple(split) or (1,) * len(shape)
         self.volume = math.prod(shape)
         self._cut_up((chains, *shape))
 
     def _cut_up(self, extents: tuple[int, ...]) -> None:
-        self._extents, self.cuts = extents, _best_cuts(extents, self.lanes)
+        self._extents, self.cuts = extents, _best_cuts(extents, self.split, self.lanes)
         self.box = tuple(-(-n // cut) for n, cut in zip(extents, self.cuts, strict=True))
         self.blocks = math.prod(self.box)
         self.slots = self.blocks * self.lanes
@@ -106,28 +131,43 @@ class Layout:
         slots[self.sites[self.is_real]] = np.flatnonzero(self.is_real)
         return slots
 
-    def neighbour_slots(self, offset: Offset, source: Layout) -> NDArray[np.int32]:
+    def neighbour_slots(
+        self, offset: Offset, source: Layout, blocks: Any = slice(None), /
+    ) -> NDArray[np.int32]:
         """The slot of site + offset in `source`, for each (block, lane)."""
-        return source.slots_seen_from(self, offset)
+        return source.slots_seen_from(self, offset, blocks)
 
-    def slots_seen_from(self, reader: Layout, offset: Offset) -> NDArray[np.int32]:
-        """The boundary conditions are here."""
+    def slots_seen_from(self, reader: Layout, offset: Offset, blocks: Any) -> NDArray[np.int32]:
+        """The boundary conditions are here, and in `boxes_at`."""
         slots = self.slot_of_site.reshape(self.chains, *self.shape)
         for axis, step in enumerate(offset, start=1):
             slots = np.roll(slots, -step, axis) if step else slots
-        return slots.ravel()[reader.sites]
+        return slots.ravel()[reader.sites[blocks]]
 
-    def _column(self, reach: Reach) -> Neighbours:
+    def boxes_at(self, offset: Offset, blocks: Any = slice(None)) -> NDArray[np.int32]:
+        """The box that holds site + offset, counted in C order from this one, which is 0."""
+        boxes: Any = np.zeros((), np.int32)
+        for step, extent, parts in zip(offset, self.shape, self.split, strict=True):
+            along = (np.arange(extent, dtype=np.int32) + step) // extent % parts
+            boxes = boxes[..., None] * parts + along
+        return boxes.ravel()[self.sites[blocks] % self.volume]
+
+    def table_of(
+        self, slots: NDArray[np.int32], source: Layout, blocks: Any = slice(None)
+    ) -> Neighbours:
+        lanes = np.arange(self.lanes, dtype=np.int32)
+        odd_ones = ((slots != slots[:, :1] ^ lanes) & self.is_real[blocks]).any(axis=1)
+        odd_ones |= source.lanes != self.lanes
+        entries = slots[:, 0].copy()
+        entries[odd_ones] = ~np.arange(odd_ones.sum())
+        return Neighbours(entries, slots[odd_ones])
+
+    def column(self, reach: Reach) -> Neighbours:
         if reach not in self._columns:
             offset, source = reach[0], reach[1] or self
             slots = np.arange(self.slots, dtype=np.int32).reshape(-1, self.lanes)
             slots = slots if reach == HERE else self.neighbour_slots(offset, source)
-            lanes = np.arange(self.lanes, dtype=np.int32)
-            odd_ones = ((slots != slots[:, :1] ^ lanes) & self.is_real).any(axis=1)
-            odd_ones |= source.lanes != self.lanes
-            entries = slots[:, 0].copy()
-            entries[odd_ones] = ~np.arange(odd_ones.sum())
-            self._columns[reach] = Neighbours(entries, slots[odd_ones])
+            self._columns[reach] = self.table_of(slots, source)
         return self._columns[reach]
 
     def blocks_of(self, where: NDArray[np.bool_]) -> NDArray[np.intp]:
@@ -137,15 +177,7 @@ class Layout:
         )
 
     def neighbours(self, reaches: Sequence[Reach], blocks: Any = slice(None)) -> Neighbours:
-        entries, irregular = [], [np.zeros((1, self.lanes), np.int32)]
-        for column in map(self._column, reaches):
-            own = column.entries[blocks].copy()
-            odd_ones = own < 0
-            rows = column.irregular[~own[odd_ones]]
-            own[odd_ones] = ~(sum(map(len, irregular)) + np.arange(len(rows)))
-            entries.append(own)
-            irregular.append(rows)
-        return Neighbours(np.stack(entries, axis=1), np.concatenate(irregular))
+        return joined([self.column(reach).of_blocks(blocks) for reach in reaches])
 
 
 class Checkerboard(Layout):
@@ -156,8 +188,9 @@ class Checkerboard(Layout):
     block. Along such an axis s(y) = y, which shears the lattice and keeps the lanes in step.
     """
 
-    def __init__(self, chains: int, shape: Sequence[int], lanes: int, parity: int) -> None:
-        self.chains, self.shape, self.lanes = chains, tuple(shape), lanes
+    def __init__(self, whole: Layout, lanes: int, parity: int) -> None:
+        chains, shape = self.chains, self.shape = whole.chains, whole.shape
+        self.lanes, self.split = lanes, whole.split
         self.volume, self._parity = math.prod(shape), parity
         self._axis = min(reversed(range(len(shape))), key=self.shape.__getitem__)
         self._cut_up((chains, *(n // 2 if a == self._axis else n for a, n in enumerate(shape))))
@@ -180,16 +213,27 @@ class Folded(Layout):
     def __init__(self, layout: Layout, remaining: int) -> None:
         self.chains, self.shape, self.lanes, self.volume = layout.chains, (), layout.lanes, 1
         self.blocks = layout.box[0] * remaining
-        self.slots, self._columns = self.blocks * self.lanes, {}
+        self.slots, self.split, self._columns = self.blocks * self.lanes, (), {}
         lane_groups = np.arange(self.lanes) * layout.cuts[0] // self.lanes
         chains = lane_groups * layout.box[0] + np.arange(self.blocks)[:, None] // remaining
         self.sites, self.is_real = np.minimum(chains, self.chains - 1), chains < self.chains
 
-    def neighbour_slots(self, offset: Offset, source: Layout) -> NDArray[np.int32]:
+    def neighbour_slots(self, offset: Offset, source: Layout, _: Any = None) -> NDArray[np.int32]:
         block, exchange = offset or (0, 0)
         blocks = np.arange(block, source.blocks, source.blocks // self.blocks, dtype=np.int32)
         return blocks[:, None] * self.lanes + (np.arange(self.lanes, dtype=np.int32) ^ exchange)
 
-    def slots_seen_from(self, reader: Layout, offset: Offset) -> NDArray[np.int32]:
+    def slots_seen_from(self, reader: Layout, offset: Offset, blocks: Any) -> NDArray[np.int32]:
         slots = np.arange(self.slots, dtype=np.int32).reshape(-1, self.lanes)
-        return slots.repeat(reader.blocks // self.blocks, axis=0)
+        return slots.repeat(reader.blocks // self.blocks, axis=0)[blocks]
+
+
+class Listed(Layout):
+    """Blocks that belong to no lattice. In another layout, they read the slots that are listed."""
+
+    def __init__(self, blocks: int, lanes: int, listed: Any = None) -> None:
+        self.blocks, self.lanes, self.slots, self._listed = blocks, lanes, blocks * lanes, listed
+        self.split, self.is_real, self._columns = (), np.broadcast_to(True, (blocks, lanes)), {}
+
+    def neighbour_slots(self, offset: Offset, source: Layout, _: Any = None) -> NDArray[np.int32]:
+        return self._listed.astype(np.int32)

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 
 from gaugehmc.jit.kernel import Kernel, Operand
 from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module, Stored, Value
-from gaugehmc.jit.llvm_reorder import define_reorder, element_type, load_index, reorder_name
+from gaugehmc.jit.llvm_reorder import (
+    block_address,
+    define_reorder,
+    element_type,
+    load_index,
+    reorder_name,
+)
 from manifolds.tracing.graph import Kind, Node
 
 ENTRY_POINT = "kernel"
@@ -107,8 +113,11 @@ class _KernelEmitter(Emitter):
         vector = f"<{operand.lanes} x {element_type(operand)}>"
         field = self.element(address, self._word(row, 2 * place), vector)
         entry = load_index(self, entries, self._word(row, 2 * place + 1) if operand.shifted else 0)
-        block = self.emit(f"lshr i64 {entry}, {self.lanes.bit_length() - 1}")
-        return self.element(field, self.emit(f"mul i64 {block}, {stride}"), vector), field, entry
+        return block_address(self, operand, entry, field, stride, self._halo(operand)), field, entry
+
+    def _halo(self, operand: Operand) -> str | None:
+        has_halo = self.kernel.has_halo and operand.shifted
+        return self.fields[operand.field + self.kernel.fields // 2][0] if has_halo else None
 
     def _locate(self, entries: str, row: str, place: int, operand: Operand) -> str:
         """The address of an operand's first vector."""
@@ -127,7 +136,8 @@ class _KernelEmitter(Emitter):
         buffer = self.allocate(operand.size * (2 if self.module.is_single else 1))
         self.lines.append(
             f"call void {reorder_name(operand)}(ptr {buffer}, ptr {field}, "
-            f"i64 {stride}, i64 {operand.size}, i64 {entry}, ptr {self.irregular})"
+            f"i64 {stride}, i64 {operand.size}, i64 {entry}, ptr {self.irregular}, "
+            f"ptr {self._halo(operand) or 'null'})"
         )
         self.lines.append(f"br label %{after}")
         self.enter(after)
@@ -169,6 +179,6 @@ class _KernelEmitter(Emitter):
 def kernel_ir(kernel: Kernel, exceeds_caches: bool = False) -> str:
     module = Module(kernel.lanes, kernel.is_single)
     for operand in {reorder_name(x): x for x in kernel.reads if x.shifted}.values():
-        define_reorder(module, operand)
+        define_reorder(module, operand, kernel.has_halo)
     _KernelEmitter(module, kernel, exceeds_caches).define()
     return module.text()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit.kernel import Operand
+from gaugehmc.jit.layout import HALO
 from gaugehmc.jit.llvm_emitter import SCALAR_TYPES, Emitter, Module
 
 
@@ -19,7 +20,22 @@ def reorder_name(operand: Operand) -> str:
     return f"@reorder.{element_type(operand)}.{operand.lanes}"
 
 
-def define_reorder(module: Module, operand: Operand) -> None:
+def block_address(
+    out: Emitter, operand: Operand, slot: str, field: str, stride: str, halo: str | None
+) -> str:
+    """Of an element's first vector in the block of a slot. `field` is that in block 0."""
+    vector, shift = f"<{operand.lanes} x {element_type(operand)}>", operand.lanes.bit_length() - 1
+    block = out.emit(f"lshr i64 {slot}, {shift}")
+    own = out.element(field, out.emit(f"mul i64 {block}, {stride}"), vector)
+    if halo is None:
+        return own
+    remote = out.element(halo, out.emit(f"sub i64 {block}, {HALO >> shift}"), vector)
+    return out.emit(
+        f"select i1 {out.emit(f'icmp sge i64 {slot}, {HALO}')}, ptr {remote}, ptr {own}"
+    )
+
+
+def define_reorder(module: Module, operand: Operand, has_halo: bool) -> None:
     """It copies into a buffer: by a constant shuffle, by a permutation, or lane by lane."""
     out, lanes = Emitter(module), module.lanes
     element, source_lanes = element_type(operand), operand.lanes
@@ -37,8 +53,7 @@ def define_reorder(module: Module, operand: Operand) -> None:
         return out.element(start, index, f"<{source_lanes} x {element}>")
 
     def block_of(slot: str) -> str:
-        block = out.emit(f"lshr i64 {slot}, {source_lanes.bit_length() - 1}")
-        return vector_at("%field", out.emit(f"mul i64 {block}, %stride"))
+        return block_address(out, operand, slot, "%field", "%stride", "%halo" if has_halo else None)
 
     def exchanged(swap: int, i: str) -> str:
         order = f"<{lanes} x i32> <{', '.join(f'i32 {lane ^ swap}' for lane in range(lanes))}>"
@@ -102,7 +117,7 @@ def define_reorder(module: Module, operand: Operand) -> None:
     out.enter("done")
     out.finish(
         f"internal void {reorder_name(operand)}(ptr %buffer, ptr %field, i64 %stride, "
-        "i64 %size, i64 %entry.slot, ptr %irregular)"
+        "i64 %size, i64 %entry.slot, ptr %irregular, ptr %halo)"
     )
 
 

@@ -12,6 +12,7 @@ from gaugehmc.jit.fields import Codec, Field
 from gaugehmc.jit.grid import Grid, Sweep
 from gaugehmc.jit.layout import Folded
 from gaugehmc.jit.stencil import At, Row, Stencil
+from gaugehmc.jit.transit import add_up
 from manifolds.tracing import Array, choose
 
 _LIMBS = Codec(sums.LIMBS)
@@ -71,6 +72,9 @@ class PerChain:
         for sweep, limbs in self._stages:
             sweep(terms=terms, limbs=limbs, **mask)
             terms = limbs
+        grid, ranks = self.grid, self.grid.domain.inner.ranks
+        if ranks.size > 1:
+            grid.device.between(functools.partial(add_up, grid.device, ranks, terms.array))
         return terms
 
     @functools.cached_property
@@ -81,11 +85,15 @@ class PerChain:
         """As a host array (number, chain)."""
         self.grid.device.flush()
         blocks, lanes = self._places
-        return self.grid.device.to_host(field.array)[blocks, :, lanes].T
+        own, domain = self.grid.device.to_host(field.array)[blocks, :, lanes], self.grid.domain
+        if domain.split[0] > 1:
+            own = self.grid.of_all_ranks(
+                own if domain.inner.ranks.rank == 0 else np.zeros_like(own), [0]
+            )
+        return own.T
 
     def write(self, field: Field, values: Array) -> None:
         """The inverse of `read`."""
         self.grid.device.flush()
-        field.array[:] = self.grid.device.from_host(
-            values[:, self.grid.layout.sites].swapaxes(0, 1)
-        )
+        own = values[:, self.grid.domain.box[0]]
+        field.array[:] = self.grid.device.from_host(own[:, self.grid.layout.sites].swapaxes(0, 1))

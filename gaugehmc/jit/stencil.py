@@ -27,6 +27,13 @@ class At:
     offset: Offset = ()
     layout: Layout | None = None
     """That of the field, if it is not the sweep's own. A sweep fills this in."""
+    has_halo: bool = False
+    """Whether it may lie on another rank. A sweep fills this in too."""
+
+    @property
+    def column(self) -> Reach | At:
+        """Places with the same one share their column of a neighbour table."""
+        return self if self.has_halo else self.reach
 
     @property
     def reach(self) -> Reach:
@@ -86,9 +93,13 @@ class Stencil:
         return Stencil(self.formula, rows)
 
     @property
-    def reaches(self) -> list[Reach]:
+    def columns(self) -> list[Any]:
         """The site itself, then every neighbour that is read."""
-        return list(dict.fromkeys([HERE, *(at.reach for row in self.rows for at in row.reads)]))
+        return list(dict.fromkeys([HERE, *(at.column for row in self.rows for at in row.reads)]))
+
+    @property
+    def has_halo(self) -> bool:
+        return any(at.has_halo for row in self.rows for at in row.reads)
 
     @property
     def shifted(self) -> tuple[bool, ...]:
@@ -103,7 +114,8 @@ class Stencil:
             (at.field, at.codec(fields), fields[at.field].layout.lanes) for at in row.places
         )
         extras = tuple((np.shape(x), np.asarray(x).dtype) for x in (*row.constants, *parameters))
-        return self.formula, places, self.shifted, len(row.writes), len(row.constants), extras
+        counts = len(row.writes), len(row.constants)
+        return self.formula, places, self.shifted, self.has_halo, counts, extras
 
     def evaluate(
         self, fields: Mapping[str, Field], packed: Sequence[Array], extras: Sequence[Any]
@@ -121,7 +133,7 @@ class Stencil:
         Each place gives the index of its first number within a site, and its column of the
         neighbour table. The bits of the constants follow.
         """
-        columns = {reach: column for column, reach in enumerate(self.reaches)}
+        columns = {key: column for column, key in enumerate(self.columns)}
         table = []
         for row in self.rows:
             words = []
@@ -130,6 +142,6 @@ class Stencil:
                     raise ValueError(f"{at.field} has no element {at.element}")
                 if at.codec(fields).size != first.codec(fields).size:
                     raise ValueError("the rows of a stencil must name elements of the same kinds")
-                words += [fields[at.field].starts[at.element], columns[at.reach]]
+                words += [fields[at.field].starts[at.element], columns[at.column]]
             table.append(words + [np.asarray(x).view(np.int64) for x in row.constants])
         return np.array(table, np.int64)

@@ -16,6 +16,7 @@ from gaugehmc.lattice.system import LatticeSystem
 from gaugehmc.lattice.terms import Matter, Tally, Term
 from gaugehmc.lattice.totals import fetch
 from gaugehmc.lattice.transfer import Transfer
+from gaugehmc.parallel.spread import own_part, spread
 from gaugehmc.sampler import model
 from gaugehmc.sampler.hmc import Luck, Outcome, Setting, State, draw_luck, transition
 from gaugehmc.sampler.masses import Fourier
@@ -46,7 +47,7 @@ def open_system(theory: Theory, request: Request) -> tuple[LatticeSystem, Field]
     content, manifold = theory.content, theory.content.manifold
     compiles = manifold.drift_info.exact is not None or trace_drift(manifold) is not None
     device = request.device if compiles else python_device(request.device)
-    grid = Grid(device, request.chains, theory.shape)
+    grid = Grid(device, request.chains, theory.shape, request.domain)
     q = grid.field(content.points)
     # Early too, since building a term may take host memory in step with the lattice.
     grid.check_memory()
@@ -166,11 +167,15 @@ class LatticeChains:
         return self.state.p.field.seen_through(Codec(1))
 
     def memory(self) -> dict[str, Array]:
-        return {"p": self._grid.download(self._kept())} if self.state.p else {}
+        return (
+            {"p": spread(self._grid.download(self._kept()), self._grid.domain)}
+            if self.state.p
+            else {}
+        )
 
     def recall(self, memory: Mapping[str, Array]) -> None:
         if "p" in memory:
-            self._grid.upload(self._kept(), memory["p"])
+            self._grid.upload(self._kept(), own_part(memory["p"], self._grid.domain))
 
     def stored(self) -> Array:
         self.system.release_proposal()

@@ -172,7 +172,7 @@ class LatticeSystem(System):
 
     def tally(self) -> Tally:
         """With a column for every term."""
-        chains, others = self.grid.layout.chains, len(self._terms)
+        chains, others = self.grid.chains, len(self._terms)
         unknown = np.full((chains, others), np.nan)
         rest = Tally(np.zeros(chains, bool), np.zeros((chains, others)), unknown, unknown)
         failed, *columns = zip(*(matter.tally() for matter in self.matter), rest, strict=True)
@@ -207,7 +207,7 @@ class LatticeSystem(System):
             sizes.append(
                 2 * self.energy_change(idle, ([], self.kinetic_energy(q, self.force(q, [i]))))
             )
-        return np.sqrt(np.transpose(sizes) / (self.grid.layout.volume * len(self.content.points)))
+        return np.sqrt(np.transpose(sizes) / (self.grid.volume * len(self.content.points)))
 
     def force_seconds(self, q: Field) -> Array:
         """The time of each term's force, from a burst long enough to outweigh starting threads."""
@@ -217,10 +217,10 @@ class LatticeSystem(System):
             began = time.perf_counter()
             self.kick(q, Momenta(self._momenta), [term] * repeats, 0.0)
             self.grid.device.wait()
-            return (time.perf_counter() - began) / repeats
+            return self.grid.domain.ranks.first(time.perf_counter() - began) / repeats
 
         terms = range(self.term_count)
         seconds = [
             timed(i, min(math.ceil(_BURST_SECONDS / timed(i, 1)), _LONGEST_BURST)) for i in terms
         ]
-        return np.tile(seconds, (self.grid.layout.chains, 1))
+        return np.tile(seconds, (self.grid.chains, 1))

@@ -61,10 +61,7 @@ def fetch(grid: Grid, totals: Sequence[Totals]) -> None:
     pending = [(total, total.by_site) for total in totals if total.by_site is not None]
     if not pending:
         return
-    parts = [grid.sum_by_chain(field) for _, field in pending]
-    joined = grid.device.to_host(np.concatenate(parts, axis=1)).reshape(
-        grid.layout.chains, -1, sums.LIMBS
-    )
+    joined = grid.sums([field for _, field in pending]).reshape(grid.chains, -1, sums.LIMBS)
     for total, field in pending:
         quantities = field.numbers // sums.LIMBS
         total.limbs, total.by_site, joined = joined[:, :quantities], None, joined[:, quantities:]
@@ -107,7 +104,7 @@ class Summation:
         self._recent = collections.deque[Totals](maxlen=pending)
         self._sweeps = [grid.sweep(_accumulation(d, not i)) for i, d in enumerate(densities)]
         uses = sum(density.weight * len(density.uses) for density in densities)
-        self._divisors = dict.fromkeys(means, uses * grid.layout.volume)
+        self._divisors = dict.fromkeys(means, uses * grid.volume)
 
     def _start(self, couplings: Sequence[Any], fields: Mapping[str, Field]) -> Field:
         self._fields.append(limbs := self._fields.pop(0))
@@ -126,7 +123,5 @@ class Summation:
 
     def by_slice(self, **fields: Field) -> Array:
         """The sums in each time slice, with the axes (quantity, chain, time)."""
-        grid = self._grid
-        limbs = grid.device.to_host(grid.sum_by_chain(self._start((), fields), by_slice=True))
-        shape = (grid.layout.chains, grid.layout.shape[-1], -1, sums.LIMBS)
-        return sums.value(limbs.reshape(shape)).transpose(2, 0, 1)
+        limbs = self._grid.sums_by_slice(self._start((), fields))
+        return sums.value(limbs.reshape(*limbs.shape[:2], -1, sums.LIMBS)).transpose(2, 0, 1)

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Field, Grid
 from gaugehmc.jit.gpu_arrays import on_host
 from gaugehmc.lattice.content import Component, Content, EachElement
 from gaugehmc.lattice.totals import Density, Summation
+from gaugehmc.parallel.spread import Spread, own_part, rows_of, spread, whole
 from gaugehmc.sampler import model
 from manifolds.tracing import Array
 
@@ -31,14 +33,29 @@ class Transfer:
         self._strays = Summation(grid, *map(_strays, content.components))
         self._settle = EachElement(grid, content.components, settle, ["q"], "q")
 
-    def _upload(self, q: Field, given: Any) -> None:
-        content, layout, manifold = self._content, self._grid.layout, self._content.manifold
-        values = model.start_array(
-            on_host(given), manifold, layout.shape + content.site_shape, layout.chains
+    def _own_states(self, given: Any) -> Array:
+        """This rank's share of one state, or of one for each chain."""
+        grid, content = self._grid, self._content
+        shape, domain = grid.shape + content.site_shape, grid.domain
+        if not isinstance(given, Spread):
+            return model.start_array(on_host(given), content.manifold, shape, grid.chains)[
+                domain.box
+            ]
+        if given.domain.ranks not in (domain.ranks, domain.inner.ranks):
+            raise InputError("a field that is spread over ranks needs a run on the same ranks")
+        model.start_array(
+            np.broadcast_to(given.own.flat[0], given.shape), content.manifold, shape, grid.chains
         )
+        own = own_part(given, domain.inner if given.shape == shape else domain)
+        return np.broadcast_to(
+            own.astype(content.manifold.dtype, copy=False), domain.local + content.site_shape
+        )
+
+    def _upload(self, q: Field, given: Any) -> None:
+        content, values = self._content, self._own_states(given)
         self._grid.upload(
             q.seen_through(content.host_point),
-            values.reshape(layout.chains, *layout.shape, -1, *manifold.shape),
+            values.reshape(*self._grid.domain.local, -1, *content.manifold.shape),
         )
 
     def load(self, q: Field, given: Any, name: str = "init") -> None:
@@ -49,17 +66,28 @@ class Transfer:
         self._settle(q=q)
 
     def points(self, q: Field) -> Array:
-        layout = self._grid.layout
-        fields = self._grid.download(q.seen_through(self._content.host_point))
-        return fields.reshape(layout.chains, *layout.shape, *self._content.site_shape)
+        domain, fields = (
+            self._grid.domain,
+            self._grid.download(q.seen_through(self._content.host_point)),
+        )
+        return spread(fields.reshape(domain.local + self._content.site_shape), domain)
 
     def stored(self, q: Field) -> Array:
         return self.points(q)
 
     def observe(self, functions: model.Observables, q: Field) -> dict[str, Array]:
-        """NumPy functions of a copy of each chain's field."""
+        """NumPy functions of a copy of each chain's field, which one rank gathers."""
         if not functions:
             return {}
-        fields, manifold = self.stored(q), self._content.manifold
-        fields.flags.writeable = False
-        return {name: model.observe(name, f, manifold, fields) for name, f in functions.items()}
+        domain, manifold = self._grid.domain, self._content.manifold
+        is_observer, found = (
+            domain.inner.ranks.rank == 0,
+            np.zeros((domain.local[0], len(functions))),
+        )
+        fields = [whole(state, is_observer) for _, state in rows_of(self.stored(q))]
+        for field in fields:
+            field.flags.writeable = False
+        with domain.ranks.agreeing():
+            for i, (name, function) in enumerate(functions.items() if is_observer else ()):
+                found[:, i] = model.observe(name, function, manifold, fields)
+        return dict(zip(functions, self._grid.of_all_ranks(found, [0]).T, strict=True))

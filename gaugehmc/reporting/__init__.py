@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def report(run: Run | str | os.PathLike[str], path: str | os.PathLike[str] | Non
         run=run, wording=wording, sections=sections(run), costs=_costs(run.summary())
     )
     # A full disk must not cost the earlier page.
-    draft = Path(f"{path}.draft")
+    draft = Path(f"{path}.{secrets.token_hex(4)}.draft")
     try:
         draft.write_text(page, encoding="utf-8")
         draft.replace(path)

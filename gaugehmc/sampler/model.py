@@ -11,6 +11,9 @@ import numpy as np
 from gaugehmc.errors import InputError, whole_number
 from gaugehmc.jit import Device
 from gaugehmc.jit.gpu_arrays import adopted, any_on_gpu, is_on_gpu
+from gaugehmc.parallel.domain import Domain
+from gaugehmc.parallel.ranks import ALONE, Ranks
+from gaugehmc.parallel.spread import Spread, mapped
 from gaugehmc.sampler.hmc import Moves, Outcome, Proposal, Setting
 from gaugehmc.sampler.methods import HMC, NUTS, Method
 from gaugehmc.sampler.randomness import MAX_SEED, Purpose, Stream
@@ -46,6 +49,12 @@ class Request:
     """Only its kind matters, since the numbers come with each `Setting`. Left out, plain HMC."""
     stays_on_gpu: bool = False
     """Whether the points of a `Target` are handed over as arrays on the card."""
+    domain: Domain | None = None
+    """How the chains and the lattice are shared among ranks, if they are."""
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.domain.ranks if self.domain else ALONE
 
     @property
     def keeps_momenta(self) -> bool:
@@ -113,7 +122,7 @@ class Chains(Protocol):
         """There are none unless `batch_size` is 1."""
 
     def points(self) -> Array:
-        """The state of every chain, in host memory."""
+        """The state of every chain, in host memory. Under MPI it is `Spread`."""
 
     def stored(self) -> Array:
         """The same as users see it, which may mark some points as absent."""
@@ -274,6 +283,8 @@ def as_numbers(init: Any, manifold: Manifold, name: str = "init") -> Any:
     """A user's start in the manifold's own coordinates. A product's may be given in parts."""
     if init is None or isinstance(init, str):
         return init
+    if isinstance(init, Spread):
+        return mapped(lambda own: as_numbers(own, manifold, name), init)
     try:
         init = adopted(init, any_on_gpu(init))
         is_plain = hasattr(init, "dtype") and init.dtype.names is None

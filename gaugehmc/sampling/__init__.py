@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gaugehmc.errors import InputError, positive_number, whole_number
 from gaugehmc.jit import Device, open_device
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.gpu_arrays import on_host
+from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.lattice.theory import LatticeTheory
+from gaugehmc.parallel.domain import Domain
+from gaugehmc.parallel.launch import ranks_of
+from gaugehmc.parallel.ranks import ALONE, Ranks
+from gaugehmc.parallel.spread import Spread, digest
 from gaugehmc.progress import progress_report
 from gaugehmc.run import Run
 from gaugehmc.sampler.methods import Method
@@ -43,6 +47,8 @@ def sample(
     thermalise: int = 0,
     device: str | Device = "cpu",
     threads: int | None = None,
+    comm: Any = None,
+    split: Sequence[int] | None = None,
     draws_on_gpu: bool = False,
     out: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
@@ -64,52 +70,82 @@ def sample(
         thermalise: For a gauge theory: heat-bath updates before the warm-up.
         device: "cpu", "cuda", or "numpy", which compiles nothing and is slow.
         threads: Left out, all the cores that this process may use.
+        comm: The mpi4py communicator whose ranks share a lattice. Left out, the whole MPI job.
+        split: The ranks along each axis of the lattice. Left out, it is chosen.
         draws_on_gpu: Keep the draws of a `Target` on the card, as a CuPy array.
         out: A run directory. A run that it already holds is resumed or extended.
         save_every: Keep every n-th field of a lattice in the run directory, in `save_format`.
         wall_time: In seconds. The run saves and returns before then, finished or not.
         progress: Left out, progress is shown if standard error is a terminal.
     """
-    clock = Clock(None if wall_time is None else positive_number("wall_time", wall_time))
-    heat_bath = method if isinstance(method, HeatBath) else None
-    draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
-    hmc, observables, seed = checked_arguments(
-        target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed
-    )
-    warmup = None if warmup is None else whole_number("warmup", warmup, 0)
-    thermalise = whole_number("thermalise", thermalise, 0)
-    if not (out is None or isinstance(out, str | os.PathLike)):
-        raise InputError(f"out must be the path of a directory, not {out!r}")
-    if init is None and not target.manifold.is_connected:
-        raise InputError(
-            f"no trajectory leads from one piece of {target.manifold} to the other: "
-            "give init to choose one, or use SO(n)"
+    is_lattice = isinstance(target, LatticeTheory)
+    ranks = ranks_of(comm) if is_lattice else ALONE
+    with ranks.guarded(), contextlib.ExitStack() as stack:
+        clock = Clock(None if wall_time is None else positive_number("wall_time", wall_time), ranks)
+        heat_bath = method if isinstance(method, HeatBath) else None
+        draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
+        hmc, observables, seed = checked_arguments(
+            target, HEAT_BATH_STAND_IN if heat_bath else method, observables, seed
         )
-    plan = Plan(target, hmc, heat_bath, thermalise, warmup, chains, observables, measure)
-    archive = None if save_every is None else Archive(target, out, save_every, save_format)
-    moves, opened = hmc.moves(target.term_count), open_device(device, threads)
-    uses_gpu = not isinstance(opened, HostMemory)
-    if draws_on_gpu and not (
-        uses_gpu and isinstance(target, Target) and not parts_of(target.manifold)
-    ):
-        raise InputError("draws_on_gpu needs device='cuda', and a Target whose space is no Product")
+        warmup = None if warmup is None else whole_number("warmup", warmup, 0)
+        thermalise = whole_number("thermalise", thermalise, 0)
+        if not (out is None or isinstance(out, str | os.PathLike)):
+            raise InputError(f"out must be the path of a directory, not {out!r}")
+        if init is None and not target.manifold.is_connected:
+            raise InputError(
+                f"no trajectory leads from one piece of {target.manifold} to the other: "
+                "give init to choose one, or use SO(n)"
+            )
+        plan = Plan(target, hmc, heat_bath, thermalise, warmup, chains, observables, measure)
+        if not is_lattice and not (comm is None and split is None):
+            raise InputError(
+                "comm and split are for a lattice: each process samples a Target by itself"
+            )
+        _check_same_call(ranks, target.state_shape, draws, chains, seed, split, out)
+        domain = plan.domain(ranks, split)
+        archive = None if save_every is None else Archive(target, out, save_every, save_format)
+        moves, opened = hmc.moves(target.term_count), open_device(device, threads, ranks)
+        uses_gpu = not isinstance(opened, HostMemory)
+        if draws_on_gpu and not (
+            uses_gpu and isinstance(target, Target) and not parts_of(target.manifold)
+        ):
+            raise InputError(
+                "draws_on_gpu needs device='cuda', and a Target whose space is no Product"
+            )
 
-    with contextlib.ExitStack() as stack:
-        writer = None if out is None else stack.enter_context(contextlib.closing(RunWriter(out)))
+        writer = (
+            None if out is None else stack.enter_context(contextlib.closing(RunWriter(out, ranks)))
+        )
         if seed is None:
-            seed = writer.stored("seed") if writer and writer.manifest else secrets.randbits(53)
-        init, start = _start(target, init, chains, writer)
-        request = Request(opened, chains, seed, moves, observables, hmc, bool(draws_on_gpu))
-        job = Job(plan, request, plan.settings(seed, start, uses_gpu), draws, writer, archive)
+            seed = (
+                writer.stored("seed")
+                if writer and writer.manifest
+                else ranks.first(secrets.randbits(53))
+            )
+        init, start = _start(target, init, domain, writer)
+        request = Request(opened, chains, seed, moves, observables, hmc, bool(draws_on_gpu), domain)
+        settings = plan.settings(seed, start, uses_gpu)
+        _check_same_call(ranks, {**settings, "about": None}, save_every)
+        job = Job(plan, request, settings, draws, writer, archive)
         job.start(init)
         del init  # a field from a file is as large as the state
         if writer:
             stack.enter_context(clock.deferring_signals())
-        return job.run(stack.enter_context(progress_report(progress)), clock)
+        return job.run(
+            stack.enter_context(progress_report(progress if ranks.rank == 0 else False)), clock
+        )
+
+
+def _check_same_call(ranks: Ranks, *arguments: Any) -> None:
+    if len(set(ranks.gathered(repr(arguments)))) > 1:
+        raise InputError(
+            "the ranks share one run, so all must call sample() with the same arguments: for a "
+            "run of its own on each, give comm=MPI.COMM_SELF"
+        )
 
 
 def _start(
-    target: Model, init: Any, chains: int, writer: RunWriter | None
+    target: Model, init: Any, domain: Domain | None, writer: RunWriter | None
 ) -> tuple[Any, str | None]:
     """What the chains start from, and the words for it that a run directory keeps."""
     if names_a_file(target, init):
@@ -119,14 +155,12 @@ def _start(
             assert writer and writer.manifest
             if writer.manifest["has_state"]:
                 return None, stored
-        values, words = _start(target, read_start(target, init, chains), chains, writer)
+        values, words = _start(target, read_start(target, init, domain), domain, writer)
         is_stored = words and stored.startswith(words)
         return values, stored if is_stored else words and f"{words} from {Path(init).name}"
     if init is None or isinstance(init, str):
         return init, ("cold" if init is None else init.strip().lower()) if writer else None
-    values = as_numbers(init, target.manifold)
+    values = as_numbers(init.links if isinstance(init, GaugeField) else init, target.manifold)
     if writer is None:
         return values, None
-    return values, "sha256:" + hashlib.sha256(
-        np.ascontiguousarray(on_host(values)).data
-    ).hexdigest()
+    return values, "sha256:" + digest(values if isinstance(values, Spread) else on_host(values))

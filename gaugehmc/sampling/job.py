@@ -14,6 +14,7 @@ from gaugehmc.checks.gate import Gate
 from gaugehmc.errors import InputError
 from gaugehmc.jit.gpu_arrays import on_host
 from gaugehmc.lattice.gauge.chains import GaugeChains
+from gaugehmc.parallel.spread import Spread, whole
 from gaugehmc.progress import Report
 from gaugehmc.run import Run
 from gaugehmc.sampler.adaptation import warmup_for
@@ -30,6 +31,7 @@ from manifolds.tracing import Array
 # Short enough for the progress bar and for Ctrl-C.
 _SECONDS_PER_BATCH = 0.1
 _FLOAT32_ROUNDING = 1e-6
+_GATHERED_BYTES = 2**26
 
 
 class Job:
@@ -83,7 +85,9 @@ class Job:
         """To the end, or until the clock says to stop."""
         target = self._plan.target
         numbers = math.prod(target.state_shape) * point_spec(target.manifold).parts
-        clock.start_laps(8 * numbers * self._request.chains, self._longest_update)
+        clock.start_laps(
+            8 * numbers * self._request.chains // self._request.ranks.size, self._longest_update
+        )
         for _ in self._updates(report):
             must_stop, self._longest_update = clock.must_stop(), clock.longest_lap
             if must_stop:
@@ -93,9 +97,20 @@ class Job:
                     self._commit(self._chains.stored())
         final = self._chains.stored()
         self._commit(final)
-        run = as_run(self._history.columns, self._record(), final)
+        run = as_run(self._history.columns, self._record(), self._in_full(final))
         # A user's own integrator is a function, which a record cannot hold.
         return dataclasses.replace(run, method=self._plan.heat_bath or self._warmup.tuned())
+
+    def _in_full(self, state: Array) -> Array:
+        """On every rank, where that takes little memory."""
+        if not isinstance(state, Spread) or state.size * state.dtype.itemsize <= _GATHERED_BYTES:
+            return whole(state)
+        writer = self._writer
+        return (
+            directory.read_state(writer.path, writer.manifest)
+            if writer and writer.manifest
+            else None
+        )
 
     def _updates(self, report: Report) -> Iterator[None]:
         """Pauses wherever a checkpoint would be whole."""
@@ -153,7 +168,9 @@ class Job:
 
     def _pass_gate(self) -> None:
         if self._gate.must_measure and not self._plan.heat_bath:
-            self._gate.measure(self._warmup.tuned(), self._chains.points(), self._warmup.is_over)
+            self._gate.measure(
+                self._warmup.tuned(), whole(self._chains.points()), self._warmup.is_over
+            )
 
     def _columns(self, batch: Batch, forces: int, seconds: float) -> Columns:
         own = self._chains.measure(batch)

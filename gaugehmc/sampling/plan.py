@@ -13,8 +13,13 @@ from gaugehmc.lattice.gauge import measurements
 from gaugehmc.lattice.gauge.chains import GaugeChains
 from gaugehmc.lattice.gauge.groups import family_of
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
+from gaugehmc.lattice.gauge.matter import QuarkMeasurement
 from gaugehmc.lattice.gauge.observables import has_geometric_charge
 from gaugehmc.lattice.gauge.theory import GaugeTheory
+from gaugehmc.lattice.theory import LatticeTheory
+from gaugehmc.parallel.domain import Domain, divide
+from gaugehmc.parallel.ranks import Ranks
+from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Chains, Model, Observables, Request
 from gaugehmc.sampler.target import Target
@@ -64,6 +69,17 @@ class Plan:
         )
         is_cheap = is_cheap and "topological_charge" not in self.observables
         return [measurements.Measure("topological_charge")] if is_cheap else []
+
+    def domain(self, ranks: Ranks, split: Any) -> Domain | None:
+        target = self.target
+        if not isinstance(target, LatticeTheory):
+            return None
+        solves = isinstance(target, GaugeTheory) and (
+            target.fermions or any(isinstance(x, QuarkMeasurement) for x in self.measurements)
+        )
+        is_even = not any(extent % 2 for extent in target.shape)
+        multiple = None if isinstance(self.method.mass, Fourier) else 2 if solves and is_even else 1
+        return divide(ranks, self.chains, target.shape, split, multiple)
 
     def start(self, request: Request, init: Any) -> Chains:
         if not isinstance(self.target, GaugeTheory):

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from gaugehmc.parallel.ranks import ALONE, Ranks
+
 # A checkpoint every few seconds, but never for more than a fiftieth of the time.
 _SECONDS_BETWEEN_CHECKPOINTS = 5.0
 _RUN_TIME_PER_CHECKPOINT_TIME = 50
@@ -27,8 +29,10 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
 class Clock:
     """It decides when to save and stop. What is sampled never depends on it."""
 
-    def __init__(self, wall_time: float | None) -> None:
-        now = time.monotonic()
+    def __init__(self, wall_time: float | None, ranks: Ranks = ALONE) -> None:
+        now, self._ranks = time.monotonic(), ranks
+        self.is_checkpoint_due = False
+        """As of the latest `must_stop`."""
         self._deadline = math.inf if wall_time is None else now + wall_time
         self._next_checkpoint = now + _SECONDS_BETWEEN_CHECKPOINTS
         self._last_lap, self.longest_lap, self._checkpoint_seconds = now, 0.0, 0.0
@@ -44,11 +48,13 @@ class Clock:
         now = time.monotonic()
         self.longest_lap, self._last_lap = max(self.longest_lap, now - self._last_lap), now
         needed = _MARGIN * (self.longest_lap + self._checkpoint_seconds)
-        return bool(self._signal) or now + needed > self._deadline
-
-    @property
-    def is_checkpoint_due(self) -> bool:
-        return time.monotonic() > self._next_checkpoint
+        own = (self._signal, now + needed > self._deadline, now > self._next_checkpoint)
+        # What one rank sees, all act on.
+        number, is_late, self.is_checkpoint_due = map(
+            max, zip(*self._ranks.gathered(own), strict=True)
+        )
+        self._signal = self._signal or number
+        return bool(number or is_late)
 
     @contextlib.contextmanager
     def checkpointing(self) -> Iterator[None]:
@@ -79,6 +85,7 @@ class Clock:
         finally:
             for number in ours:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
+        self._signal = max(self._ranks.gathered(self._signal))
         if self._signal:
             raise (
                 KeyboardInterrupt

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from collections.abc import Mapping
@@ -15,6 +16,10 @@ from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of, gauge_group, group_of_family
 from gaugehmc.lattice.gauge.theory import GaugeTheory
 from gaugehmc.lattice.theory import LatticeTheory
+from gaugehmc.parallel.domain import Domain, divide
+from gaugehmc.parallel.launch import ranks_of
+from gaugehmc.parallel.ranks import ALONE, Ranks
+from gaugehmc.parallel.spread import holders, mapped, rows_of, spread
 from gaugehmc.sampler.model import Model
 from gaugehmc.storage import directory, formats
 from gaugehmc.storage.formats.protocol import group_name
@@ -44,23 +49,30 @@ class Archive:
             raise InputError(f"only a pure gauge field can be saved as {self._format}: choose npy")
 
     def save(self, trajectory: int, states: Array) -> None:
-        suffix = formats.FORMATS[self._format].suffix
+        # Files are written elsewhere first, so that all in the folder are whole.
+        ranks, drafts = holders(states), self._out / _DRAFTS
+        records = functools.partial(in_parts, parts=parts_of(self._target.manifold))
         with directory.writing(self._out):
-            # Files are written elsewhere first, so that all in the folder are whole.
-            drafts = self._out / _DRAFTS
             for folder in (self._out / FOLDER, drafts):
-                folder.mkdir(exist_ok=True)
-            for chain, state in enumerate(in_parts(states, parts_of(self._target.manifold))):
-                name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}{suffix}"
-                draft = drafts / name
-                if gauge := self._gauge:
-                    field = GaugeField(state, gauge.group, gauge.twist)
-                    label = f"{gauge}, trajectory {trajectory}"
-                    formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
-                else:
-                    directory.save_array(draft, state)
-                directory.rename(draft, self._out / FOLDER / name)
-            shutil.rmtree(drafts)
+                ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
+            own = list(rows_of(states))
+            with ranks.agreeing():
+                for chain, state in own:
+                    name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}"
+                    self._save_one(drafts / name, mapped(records, state), trajectory)
+            ranks.on_first(lambda: shutil.rmtree(drafts))
+
+    def _save_one(self, stem: Path, state: Array, trajectory: int) -> None:
+        draft = stem.with_suffix(formats.FORMATS[self._format].suffix)
+        if gauge := self._gauge:
+            field, label = (
+                GaugeField(state, gauge.group, gauge.twist),
+                f"{gauge}, trajectory {trajectory}",
+            )
+            formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
+        else:
+            directory.save_array(draft, state)
+        holders(state).on_first(lambda: directory.rename(draft, self._out / FOLDER / draft.name))
 
 
 def read_gauge(
@@ -70,14 +82,26 @@ def read_gauge(
     group: MatrixGroup | None = None,
     twist: Any = None,
     chain: int = 0,
+    spread: bool = False,
 ) -> GaugeField:
     """A gauge file in any known format, or one chain's latest field in a run directory.
 
-    `shape` and `group` are for a file that does not state them, and `twist` likewise.
+    `shape` and `group` are for a file that does not state them, and `twist` likewise. With
+    `spread`, all the ranks of an MPI job read it together, and each holds a part.
     """
-    path = Path(path)
+    ranks = ranks_of() if spread else ALONE
+    with ranks.guarded():
+        return _read_among(ranks, None, Path(path), shape, group, twist, chain)
+
+
+def _read_among(
+    ranks: Ranks, split: Any, path: Path, shape: Any, group: Any, twist: Any = None, chain: int = 0
+) -> GaugeField:
+    read = functools.partial(formats.read_gauge, path, shape=shape, ranks=ranks, split=split)
     if path.is_dir():
         field = _latest_field(path, chain)
+        domain = divide(ranks, 1, field.shape, split).inner
+        field = GaugeField(spread(field.links[domain.box], domain), field.group, field.twist)
     else:
         run, about = path.absolute().parent.parent, None
         if path.absolute().parent.name == FOLDER and directory.holds_run(run):
@@ -85,8 +109,8 @@ def read_gauge(
                 about = directory.read_manifest(run)["settings"]["about"].get("links")
                 stated = about and {"group": _group(about), "twist": about["twist"]}
         if not about:
-            return formats.read_gauge(path, shape=shape, group=group, twist=twist)
-        field = formats.read_gauge(path, shape=shape, **stated)
+            return read(group=group, twist=twist)
+        field = read(**stated)
     if (
         tuple(shape or field.shape) != field.shape
         or group_name(gauge_group(group or field.group)) != group_name(field.group)
@@ -123,18 +147,18 @@ def names_a_file(target: Model, init: Any) -> bool:
     return isinstance(target, GaugeTheory) and isinstance(init, str | os.PathLike) and not is_word
 
 
-def read_start(target: Model, path: str | os.PathLike[str], chains: int | None = None) -> Array:
+def read_start(target: Model, path: str | os.PathLike[str], domain: Domain | None = None) -> Array:
     """One state or, from a run directory, that of each of its chains."""
     assert isinstance(target, GaugeTheory)
+    chains, sites = (domain.extents[0], domain.inner) if domain else (None, Domain(target.shape))
     if not Path(path).exists():
         raise InputError(
             f"unknown start {str(path)!r}: choose cold, hot, or a gauge file that exists"
         )
     if target.site_fields and not Path(path).is_dir():
         raise InputError(f"{path} gives only links: with site fields, start from a run directory")
-    field = read_gauge(
-        path, shape=target.shape, group=group_of_family(family_of(target.group), target.group.n)
-    )
+    group = group_of_family(family_of(target.group), target.group.n)
+    field = _read_among(sites.ranks, sites.split, Path(path), target.shape, group)
     if field.boundary == "open" and target.boundary != "open":
         raise InputError(f"{path} has open boundaries, and so lacks links that this run needs")
     if Path(path).is_dir():
@@ -149,5 +173,7 @@ def read_start(target: Model, path: str | os.PathLike[str], chains: int | None =
             states = _links(states)
         elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
             raise InputError(f"the run in {path} has no site field {min(missing)!r}")
-        return states[0] if len(states) == 1 else states
+        if len(states) == 1:
+            return spread(states[0][sites.box], sites)
+        return spread(states[domain.box], domain) if domain else states
     return field.links

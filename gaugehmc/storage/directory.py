@@ -12,6 +12,7 @@ import importlib.metadata
 import json
 import math
 import os
+import re
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -21,15 +22,19 @@ from typing import IO, Any
 import numpy as np
 
 from gaugehmc.errors import InputError
+from gaugehmc.parallel.files import shared_file
+from gaugehmc.parallel.ranks import ALONE, Ranks
+from gaugehmc.parallel.spread import Spread
 from gaugehmc.run import Run
 from gaugehmc.sampler.model import Period
 from gaugehmc.storage.history import Columns, History, as_run
 from manifolds.tracing import Array
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
 _DRAFT = "manifest.draft"
 _LOCK = "lock"
+_MOMENTA = ".p.npy"
 _COLUMN_TYPES = ("|b1", "<i8", "<f8", "<c16")
 _DAMAGE = (
     ValueError,
@@ -54,7 +59,17 @@ def _durably(path: Path, mode: str) -> Iterator[IO[bytes]]:
 
 
 def save_array(path: Path, array: Array) -> None:
-    """Or a dict of them, as NumPy's archive."""
+    """Or a dict of them, as NumPy's archive. All ranks write a `Spread` array together."""
+    if isinstance(array, Spread):
+        header = {
+            "descr": np.lib.format.dtype_to_descr(array.dtype),
+            "fortran_order": False,
+            "shape": array.shape,
+        }
+        with shared_file(path, array.domain.ranks) as shared:
+            np.lib.format.write_array_header_1_0(shared, header)
+            shared.write_array(array)
+        return
     try:
         with _durably(path, "wb") as file:
             if isinstance(array, dict):
@@ -123,10 +138,10 @@ def read_manifest(path: Path) -> Manifest:
         raise InputError(f"{path} is not a run directory: {cause}")
     with reading(path):
         manifest = json.loads((path / _MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in range(1, FORMAT + 1):
             raise InputError(
                 f"the run in {path} has format {manifest['format']}, and this gaugehmc reads "
-                f"format {FORMAT}: upgrade gaugehmc"
+                f"up to format {FORMAT}: upgrade gaugehmc"
             )
     return manifest
 
@@ -155,10 +170,14 @@ def read_state(path: Path, manifest: Manifest) -> Array | None:
 
 def read_memory(path: Path, manifest: Manifest) -> dict[str, Array]:
     """The other arrays of a checkpoint."""
-    if not manifest["has_memory"]:
-        return {}
-    with np.load((path / _state_name(manifest)).with_suffix(".npz"), allow_pickle=False) as arrays:
-        return dict(arrays)
+    state, found = path / _state_name(manifest), {}
+    if manifest["has_memory"]:
+        with np.load(state.with_suffix(".npz"), allow_pickle=False) as arrays:
+            found = dict(arrays)
+    # Format 1 has the momenta in the archive.
+    if manifest.get("has_momenta"):
+        found["p"] = np.load(state.with_suffix(_MOMENTA), mmap_mode="c", allow_pickle=False)
+    return found
 
 
 def load(out: str | os.PathLike[str]) -> Run:
@@ -176,12 +195,19 @@ def load(out: str | os.PathLike[str]) -> Run:
 
 
 class RunWriter:
-    """Sole access to a directory that is new, is empty, or holds the run of `manifest`."""
+    """Sole access to a directory that is new, is empty, or holds the run of `manifest`.
 
-    def __init__(self, out: str | os.PathLike[str]) -> None:
+    The first rank holds the lock, and writes all but the fields.
+    """
+
+    def __init__(self, out: str | os.PathLike[str], ranks: Ranks = ALONE) -> None:
+        self.path, self._ranks = Path(out), ranks
+        self.manifest: Manifest | None = ranks.on_first(self._open)
+
+    def _open(self) -> Manifest | None:
         import filelock
 
-        self.path = path = Path(out)
+        path = self.path
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file, not a run directory")
         self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
@@ -198,14 +224,15 @@ class RunWriter:
             self._lock.acquire()
         except filelock.Timeout:
             raise InputError(f"another process is running in {path}") from None
-        self.manifest = read_manifest(path) if (path / _MANIFEST).exists() else None
+        manifest = read_manifest(path) if (path / _MANIFEST).exists() else None
         with reading(path):
             # A run that kept nothing, and cannot go on, is no loss.
-            if self.manifest and not (
-                self.manifest["trajectories"]
-                or (self.manifest["has_state"] and self.manifest["settings"]["physics"])
+            if manifest and not (
+                manifest["trajectories"]
+                or (manifest["has_state"] and manifest["settings"]["physics"])
             ):
-                self.manifest = None
+                return None
+        return manifest
 
     def stored(self, setting: str) -> Any:
         assert self.manifest is not None
@@ -240,6 +267,8 @@ class RunWriter:
             )
 
     def close(self) -> None:
+        if self._ranks.rank:
+            return
         self._lock.release()
         if self._created and self.manifest is None:
             with contextlib.suppress(OSError):
@@ -266,7 +295,8 @@ class RunWriter:
                 for name, x in history.columns.items()
             ],
             "has_state": state is not None,
-            "has_memory": state is not None and bool(memory),
+            "has_memory": state is not None and bool(memory.keys() - {"p"}),
+            "has_momenta": state is not None and "p" in memory,
         }
         with writing(self.path):
             self._write(manifest, history.columns, state, memory)
@@ -274,36 +304,50 @@ class RunWriter:
     def _write(
         self, manifest: Manifest, columns: Columns, state: Array | None, memory: dict[str, Array]
     ) -> None:
+        on_first, name = self._ranks.on_first, _state_name(manifest)
         if self.manifest is None:
             # First of all, so that a directory with any data in it always has a manifest.
-            self._publish({**manifest, "trajectories": 0, "has_state": False, "has_memory": False})
-        assert self.manifest is not None
+            empty = dict.fromkeys(["has_state", "has_memory", "has_momenta"], False)
+            self._publish({**manifest, "trajectories": 0, **empty})
+        earlier = self.manifest
+        assert earlier is not None
+        on_first(lambda: self._append(manifest, earlier, columns))
+        if state is not None and not (earlier["has_state"] and name == _state_name(earlier)):
+            on_first(lambda: self._remove_states(but=_state_name(earlier)))
+            save_array(self.path / name, state)
+            if manifest["has_momenta"]:
+                save_array((self.path / name).with_suffix(_MOMENTA), memory["p"])
+            if manifest["has_memory"]:
+                others = {key: x for key, x in memory.items() if key != "p"}
+                on_first(lambda: save_array((self.path / name).with_suffix(".npz"), others))
+        elif state is not None:
+            # The checkpoint stays as it is, in the format that wrote it.
+            manifest |= {key: earlier.get(key, False) for key in ("has_memory", "has_momenta")}
+        self._publish(manifest)
+        on_first(lambda: self._remove_states(but=name))
+
+    def _append(self, manifest: Manifest, earlier: Manifest, columns: Columns) -> None:
         for i, (column, values) in enumerate(
             zip(manifest["columns"], columns.values(), strict=True)
         ):
-            stored = _rows(column, self.manifest)
+            stored = _rows(column, earlier)
             with _durably(self.path / f"column-{i}.bin", "ab") as file:
                 file.truncate(values[:stored].nbytes)
                 file.write(values[stored:].tobytes())
-        state_name = _state_name(manifest)
-        is_stored = self.manifest["has_state"] and state_name == _state_name(self.manifest)
-        if state is not None and not is_stored:
-            self._remove_states(but=_state_name(self.manifest))
-            save_array(self.path / state_name, state)
-            if memory:
-                save_array((self.path / state_name).with_suffix(".npz"), memory)
-        self._publish(manifest)
-        self._remove_states(but=state_name)
 
     def _remove_states(self, but: str) -> None:
         for old in self.path.glob("state-*.np[yz]"):
-            if old.stem != Path(but).stem and old.stem.removeprefix("state-").isdigit():
+            found = re.fullmatch(r"(state-\d+)(\.p\.npy|\.np[yz])", old.name)
+            if found and found[1] != Path(but).stem:
                 old.unlink()
 
     def _publish(self, manifest: Manifest) -> None:
-        with _durably(self.path / _DRAFT, "wb") as file:
-            file.write(json.dumps(manifest, indent=1).encode())
-        rename(self.path / _DRAFT, self.path / _MANIFEST)
+        def replace() -> None:
+            with _durably(self.path / _DRAFT, "wb") as file:
+                file.write(json.dumps(manifest, indent=1).encode())
+            rename(self.path / _DRAFT, self.path / _MANIFEST)
+
+        self._ranks.on_first(replace)
         self.manifest = manifest
 
 

@@ -14,6 +14,7 @@ from gaugehmc.lattice.gauge.heat_bath import HeatBath, HeatBathSweeps
 from gaugehmc.lattice.gauge.measurements import Instrument, Measure, Measurement, instruments
 from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
 from gaugehmc.lattice.transfer import Transfer
+from gaugehmc.parallel.spread import own_part
 from gaugehmc.sampler import model
 from gaugehmc.sampler.model import Batch, Meter, Period, Request
 from gaugehmc.sampler.randomness import Stream
@@ -45,9 +46,10 @@ class GaugeTransfer(Transfer):
 
     def stored(self, q: Field) -> Array:
         fields, lattice = self.points(q), self._lattice
-        if lattice.boundaries.is_open:
+        domain = self._grid.domain
+        if lattice.boundaries.is_open and domain.box[-1].stop == lattice.shape[-1]:
             size, d = lattice.links.point_codec.size, lattice.dimensions
-            numbers = fields.reshape(len(fields), *lattice.shape, -1).view(float)
+            numbers = own_part(fields, domain).reshape(*domain.local, -1).view(float)
             numbers[..., -1, (d - 1) * size : d * size] = 0
         return fields
 

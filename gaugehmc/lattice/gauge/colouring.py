@@ -12,17 +12,20 @@ from manifolds.tracing import Array
 
 
 def _labels(extent: int, reach: int) -> Array:
-    """For the points of a ring: few labels, of which any two within `reach` differ."""
+    """For a ring, or one period of it: few labels, of which any two within `reach` differ."""
     # A short period that divides the extent keeps the lanes of a block alike.
     for period in range(reach + 1, 2 * reach + 2):
         if extent % period == 0:
-            return np.arange(extent) % period
+            return np.arange(period)
     runs = np.array_split(np.arange(extent), max(extent // (reach + 1), 1))
     return np.concatenate([run - run[0] for run in runs])
 
 
 def colouring(shape: Sequence[int], offsets: Collection[Offset]) -> Array:
-    """No offset may be zero on the torus. Sites with the same labels share a colour."""
+    """No offset may be zero on the torus. Sites with the same labels share a colour.
+
+    The result repeats to fill the torus.
+    """
     reaches = np.max(np.abs([*offsets, (0,) * len(shape)]), axis=0)
     labels = [_labels(extent, reach) for extent, reach in zip(shape, reaches, strict=True)]
     counts = [own.max() + 1 for own in labels]

@@ -145,7 +145,7 @@ class HeatBathSweeps:
             reads = [At("q", axis), At("staple"), self._table.add(colours), At("positions")]
             updates = [Stencil(f, [Row(reads, [At("q", axis)], [axis])]) for f in (heat, reflect)]
             for colour in range(colours.max() + 1):
-                blocks = grid.layout.blocks_of(colours == colour)
+                blocks = grid.layout.blocks_of(grid.domain.tiled(colours == colour))
                 adds, moves = ([grid.sweep(x, blocks) for x in kind] for kind in (sums, updates))
                 self._stages.append((float(colour), adds, moves))
         self._table.close()

@@ -65,10 +65,10 @@ class Table:
         self._field: Field | None = None
 
     def add(self, values: Array, offset: tuple[int, ...] = ()) -> At:
-        """The place of an array that broadcasts to the lattice. Equal arrays share one."""
-        known = [i for i, column in enumerate(self._columns) if np.all(column == values)]
+        """The place of an array that repeats to fill the lattice. Equal arrays share one."""
+        known = [i for i, column in enumerate(self._columns) if np.array_equal(column, values)]
         if not known:
-            self._columns.append(np.asarray(values, float))
+            self._columns.append(values)
         return At("table", known[0] if known else len(self._columns) - 1, offset)
 
     def close(self) -> None:
@@ -80,7 +80,8 @@ class Table:
     def fields(self) -> dict[str, Field]:
         if self._field is None:
             return {}
-        layout, columns = self._grid.layout, np.stack(np.broadcast_arrays(*self._columns), axis=-1)
+        layout, own = self._grid.layout, map(self._grid.domain.tiled, self._columns)
+        columns = np.stack(np.broadcast_arrays(*own), axis=-1, dtype=float)
         shape = (layout.chains, *layout.shape, len(self._columns))
         self._grid.upload(self._field, np.broadcast_to(columns, shape))
         return {"table": self._field}

@@ -19,6 +19,8 @@ from gaugehmc.lattice.gauge.measurements import Instrument, checked_measurements
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.stout import Smearing, Stout
 from gaugehmc.lattice.totals import fetch
+from gaugehmc.parallel.domain import Domain
+from gaugehmc.parallel.spread import rows_of, spread
 from gaugehmc.sampler.randomness import MAX_SEED, Stream
 from manifolds.tracing import Array
 
@@ -33,7 +35,11 @@ class Workbench:
     """For fields like this one."""
 
     def __init__(self, field: GaugeField, device: Device) -> None:
-        self.lattice, self.grid = GaugeLattice(field.boundaries), Grid(device, 1, field.shape)
+        domain = Domain((1, *field.shape), field.ranks, (1, *field.domain.split))
+        self.lattice, self.grid = (
+            GaugeLattice(field.boundaries),
+            Grid(device, 1, field.shape, domain),
+        )
         self.transfer = GaugeTransfer(self.grid, self.lattice)
         self._q = self.grid.field(self.lattice.content.points)
 
@@ -55,12 +61,12 @@ class Measuring:
     """Keeps its kernels and memory from one field to the next, while those are alike."""
 
     def __init__(self, device: Device, seed: int = 0) -> None:
-        self._device, self._task, self._stream = device, ("", ()), Stream(seed, None, 0)
+        self._device, self._task, self._stream = device, (), Stream(seed, None, 0)
         self._bench: Any = None
         self._instruments: list[Instrument] = []
 
     def __call__(self, field: GaugeField, measurements: Sequence[Any]) -> dict[str, Any]:
-        task: Any = (repr(field), tuple(measurements))
+        task: Any = (repr(field), field.domain.split, tuple(measurements))
         if task != self._task:
             self._bench, self._instruments = Workbench(field, self._device), []
             bench, wanted = self._bench, checked_measurements(measurements)
@@ -88,7 +94,9 @@ def measure(
     """
     field = as_field(field)
     wanted = [x for own in measurements for x in (own if isinstance(own, list | tuple) else [own])]
-    measuring = Measuring(open_device(device, threads), whole_number("seed", seed, 0, MAX_SEED))
+    measuring = Measuring(
+        open_device(device, threads, field.ranks), whole_number("seed", seed, 0, MAX_SEED)
+    )
     return measuring(field, wanted or standard_observables(field))
 
 
@@ -97,14 +105,15 @@ def smear(
 ) -> GaugeField:
     """A `GaugeField` or an array of links, after stout smearing or at the end of a flow."""
     field = as_field(field)
-    bench = Workbench(field, open_device(device, threads))
+    bench = Workbench(field, open_device(device, threads, field.ranks))
     if isinstance(how, Stout):
         smeared = Smearing(bench.grid, bench.lattice, how)(bench.load(field))
     elif isinstance(how, Flow):
         *_, smeared = FlowIntegrator(bench.grid, bench.lattice, how).along(bench.load(field))
     else:
         raise InputError(f"smear takes Stout(...) or Flow(...), not {how!r}")
-    return GaugeField(bench.transfer.stored(smeared)[0], field.group, field.twist)
+    ((_, links),) = rows_of(bench.transfer.stored(smeared))
+    return GaugeField(links, field.group, field.twist)
 
 
 def action_and_force(
@@ -114,11 +123,13 @@ def action_and_force(
     if not isinstance(action, Action):
         raise InputError(f"the action must be such as Wilson(beta) or Loops(...), not {action!r}")
     field = as_field(field)
-    bench = Workbench(field, open_device(device, threads))
+    bench = Workbench(field, open_device(device, threads, field.ranks))
     grid, content = bench.grid, bench.lattice.content
     term = GaugeTerm(grid, bench.lattice, action.parts(bench.lattice))
     force = grid.field(content.momenta)
     q = bench.load(field)
     term.kick(q, force, 1.0)
     fetch(grid, totals := term.value(q))
-    return float(sum(total.values[0, 0] for total in totals)), grid.download(force)[0]
+    return float(sum(total.values[0, 0] for total in totals)), spread(
+        grid.download(force)[0], field.domain
+    )

@@ -8,12 +8,14 @@ import secrets
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from gaugehmc.errors import InputError, one_of, whole_number
 from gaugehmc.lattice.gauge.boundaries import checked_twist
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import gauge_group
+from gaugehmc.parallel.files import SharedFile, shared_file
+from gaugehmc.parallel.ranks import ALONE, Ranks
 from gaugehmc.storage.formats import ildg, milc, nersc, npy, openqcd
 from gaugehmc.storage.formats.protocol import (
     HEAD_BYTES,
@@ -47,6 +49,8 @@ def read_gauge(
     shape: Sequence[int] | None = None,
     group: MatrixGroup | None = None,
     twist: Mapping[str, int] | None = None,
+    ranks: Ranks = ALONE,
+    split: Sequence[int] | None = None,
 ) -> GaugeField:
     """The links as they are stored, in 64 bits, once every check that the file allows has passed.
 
@@ -66,7 +70,7 @@ def read_gauge(
                 raise InputError(
                     f"it is in none of the formats {titles}" if size else "it is empty"
                 )
-            reading = found.read(Source(file, size, head, lattice, group))
+            reading = found.read(Source(file, size, head, lattice, group, ranks, split))
         field = _as_expected(reading.field, group, twist)
         _verify(field, reading)
     return field
@@ -91,7 +95,7 @@ def write_gauge(
             choices = " or ".join(map(str, chosen.precisions))
             raise InputError(f"the precision of {chosen.title} is {choices}, not {precision!r}")
         bits, label = int(precision or chosen.precisions[0]), printable(str(label)[:_LONGEST_LABEL])
-        with _atomically(path, overwrite) as file:
+        with _atomically(path, overwrite, field.ranks) as file:
             chosen.write(file, Writing(field, bits, survey(field, chosen.has_plaquette), label))
 
 
@@ -168,7 +172,7 @@ def _refusing(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _atomically(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+def _atomically(path: Path, overwrite: bool, ranks: Ranks) -> Iterator[SharedFile]:
     def check_replaceable() -> None:
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
@@ -177,16 +181,17 @@ def _atomically(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
             if status.st_size and not overwrite:
                 raise InputError("it exists already: --overwrite, or overwrite=True, replaces it")
 
-    check_replaceable()
-    target = path.resolve()
-    draft = target.with_name(f".gaugehmc-{secrets.token_hex(8)}.draft")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+    def put_in_place() -> None:
         # Writing may have taken minutes.
         check_replaceable()
         draft.replace(target)
+
+    ranks.on_first(check_replaceable)
+    target = path.resolve()
+    draft = target.with_name(f".gaugehmc-{ranks.first(secrets.token_hex(8))}.draft")
+    try:
+        with shared_file(draft, ranks) as file:
+            yield file
+        ranks.on_first(put_in_place)
     finally:
         draft.unlink(missing_ok=True)

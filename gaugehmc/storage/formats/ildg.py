@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import html
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of
+from gaugehmc.parallel.files import SharedFile
 from gaugehmc.storage.formats import lime, text
 from gaugehmc.storage.formats.checksums import scidac_checksum
 from gaugehmc.storage.formats.lime import BEGINS, ENDS, Records, element, elements
@@ -112,7 +113,7 @@ def _xml(root: str, attributes: str = "", **values: Any) -> str:
     return f'<?xml version="1.0" encoding="UTF-8"?><{root}{attributes}>{body}</{root}>'
 
 
-def _write(file: BinaryIO, writing: Writing) -> None:
+def _write(file: SharedFile, writing: Writing) -> None:
     field, precision, n = writing.field, writing.precision, writing.field.group.n
     payload = Payload(field.shape, field.group, precision)
     dims = " ".join(map(str, field.shape))

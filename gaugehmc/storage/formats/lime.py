@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import struct
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from gaugehmc.errors import InputError
+from gaugehmc.parallel.files import SharedFile
 from gaugehmc.storage.formats.protocol import Source, check_size
 
 MAGIC = bytes.fromhex("456789ab")
@@ -68,11 +68,11 @@ def element(xml: str, tag: str) -> str:
     return next(iter(elements(xml, tag)), "")
 
 
-def write_header(file: BinaryIO, kind: str, size: int, flags: int = 0) -> None:
+def write_header(file: SharedFile, kind: str, size: int, flags: int = 0) -> None:
     file.write(bytes(-file.tell() % 8) + _HEADER.pack(MAGIC, 1, flags, size, kind.encode()))
 
 
-def write_text(file: BinaryIO, kind: str, text: str, flags: int = 0) -> None:
+def write_text(file: SharedFile, kind: str, text: str, flags: int = 0) -> None:
     data = text.encode()
     write_header(file, kind, len(data), flags)
     file.write(data + bytes(-len(data) % 8))

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 import struct
 from dataclasses import replace
-from typing import BinaryIO
 
 import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.parallel.files import SharedFile
 from gaugehmc.storage.formats.checksums import Sums, milc_checksum
 from gaugehmc.storage.formats.payload import Payload, x_fastest
 from gaugehmc.storage.formats.protocol import Format, Reading, Source, Writing, check_size
@@ -57,7 +57,7 @@ def _header(writing: Writing, sums: Sums) -> bytes:
     return struct.pack(f">{_HEADER}2I", _MAGIC, *writing.field.shape, stamp, 0, *sums)
 
 
-def _write(file: BinaryIO, writing: Writing) -> None:
+def _write(file: SharedFile, writing: Writing) -> None:
     field = writing.field
     file.write(_header(writing, (0, 0)))
     sums = Payload(field.shape, field.group, 32).write(file, field.links, milc_checksum)

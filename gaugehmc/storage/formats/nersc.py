@@ -7,11 +7,11 @@ dimensions take the places of SU3 and 4D.
 from __future__ import annotations
 
 import re
-from typing import BinaryIO
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of
+from gaugehmc.parallel.files import SharedFile
 from gaugehmc.storage.formats import text
 from gaugehmc.storage.formats.checksums import nersc_checksum
 from gaugehmc.storage.formats.payload import Payload
@@ -125,7 +125,7 @@ def _header(writing: Writing, checksum: int) -> bytes:
     return f"BEGIN_HEADER\n{lines}END_HEADER\n".encode()
 
 
-def _write(file: BinaryIO, writing: Writing) -> None:
+def _write(file: SharedFile, writing: Writing) -> None:
     field = writing.field
     file.write(_header(writing, 0))
     payload = Payload(field.shape, field.group, writing.precision)

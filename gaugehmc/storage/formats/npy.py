@@ -8,23 +8,24 @@ from __future__ import annotations
 import io
 import math
 import warnings
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as numpy_format
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.parallel.files import SharedFile
+from gaugehmc.parallel.slabs import slabs
+from gaugehmc.parallel.spread import spread
 from gaugehmc.storage.formats.payload import Payload, number_type
 from gaugehmc.storage.formats.protocol import (
     Format,
     Reading,
     Source,
     Writing,
-    check_memory,
     check_size,
 )
-from gaugehmc.storage.formats.slabs import slabs
 from gaugehmc.storage.formats.survey import TOLERANCE
 from gaugehmc.storage.formats.text import stated_group
 from manifolds import SU, MatrixGroup, U
@@ -75,19 +76,31 @@ def _read(source: Source) -> Reading:
         # One record of whole fields.
         shape, is_fortran, item, offset = links_shape, False, number, offset + member[1]
     source.check_expected(lattice, group)
-    check_memory(lattice, group, item.itemsize)
-    links = np.empty(links_shape, group.dtype)
-    axes = range(len(shape))
+    source.check_memory(lattice, group, item.itemsize)
+    domain = source.domain(lattice)
+    links = np.empty(domain.local + links_shape[-3:], group.dtype)
+    if source.ranks.size == 1:
+        _fill(links, source, offset, item, len(shape), is_fortran)
+    else:
+        items = np.memmap(source.file, item, "r", offset, shape, "F" if is_fortran else "C")
+        links[...] = (items["links"] if item.names else items)[domain.box]
+    if source.group is None and isinstance(group, SU) and source.ranks.first(_has_phases(links)):
+        group = U(group.n)
+    return Reading(GaugeField(spread(links, domain), group), np.finfo(number).bits)
+
+
+def _fill(
+    links: Array, source: Source, offset: int, item: np.dtype, count: int, is_fortran: bool
+) -> None:
+    """From items that stand for all but the first `count` axes."""
+    axes = range(count)
     stored = np.moveaxis(links, axes, axes[::-1]) if is_fortran else links
-    for slab in slabs(stored.shape[: len(shape)], item.itemsize):
+    for slab in slabs(stored.shape[:count], item.itemsize):
         part = stored[slab]
-        items = source.array(offset, item, math.prod(part.shape[: len(shape)]))
+        items = source.array(offset, item, math.prod(part.shape[:count]))
         with np.errstate(all="ignore"):
             part[...] = (items["links"] if item.names else items).reshape(part.shape)
         offset += items.nbytes
-    if source.group is None and isinstance(group, SU) and _has_phases(links):
-        group = U(group.n)
-    return Reading(GaugeField(links, group), np.finfo(number).bits)
 
 
 def _has_phases(links: Array) -> bool:
@@ -97,7 +110,7 @@ def _has_phases(links: Array) -> bool:
         return bool(np.mean(np.abs(np.linalg.det(sample) - 1) > TOLERANCE) > 0.5)
 
 
-def _write(file: BinaryIO, writing: Writing) -> None:
+def _write(file: SharedFile, writing: Writing) -> None:
     field, precision = writing.field, writing.precision
     descr = number_type(field.group, precision, "<").str
     header = {"descr": descr, "fortran_order": False, "shape": field.links.shape}

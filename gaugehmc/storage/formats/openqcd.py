@@ -7,12 +7,12 @@ Each has U_μ(x) and U_μ(x - μ) for μ = t, x, y, z.
 from __future__ import annotations
 
 import struct
-from typing import BinaryIO
 
 import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.parallel.files import SharedFile
 from gaugehmc.storage.formats.payload import Payload, unit_rows
 from gaugehmc.storage.formats.protocol import Format, Reading, Source, Writing
 from gaugehmc.storage.formats.text import Figure, extents
@@ -58,7 +58,7 @@ def _read(source: Source) -> Reading:
     return Reading(GaugeField(links), 64, Figure(trace / 3))
 
 
-def _write(file: BinaryIO, writing: Writing) -> None:
+def _write(file: SharedFile, writing: Writing) -> None:
     field = writing.field
     x, y, z, t = field.shape
     file.write(_HEADER.pack(t, x, y, z, 3 * writing.survey.plaquette))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import BinaryIO
 
 import numpy as np
 
 from gaugehmc.errors import InputError
+from gaugehmc.parallel.files import SharedFile
+from gaugehmc.parallel.ranks import Ranks
+from gaugehmc.parallel.spread import own_places, spread
 from gaugehmc.storage.formats.checksums import Checksum, Sums
 from gaugehmc.storage.formats.determinants import cofactors
-from gaugehmc.storage.formats.protocol import Source, check_memory, check_size, group_name
-from gaugehmc.storage.formats.slabs import slabs
+from gaugehmc.storage.formats.protocol import Source, check_size, group_name
 from gaugehmc.storage.formats.survey import TOLERANCE
 from gaugehmc.storage.formats.text import extents
 from manifolds import MatrixGroup
@@ -76,7 +77,7 @@ class Payload:
         source.check_expected(self.shape, self.group)
         what = f"{group_name(self.group)} on {extents(self.shape)} in {self.precision} bits"
         check_size(size, self.size, what)
-        check_memory(self.shape, self.group)
+        source.check_memory(self.shape, self.group)
 
     def with_byte_order(self, source: Source, offset: int, choices: Sequence[str]) -> Payload:
         """The one of `choices` in which the first links are unitary."""
@@ -93,14 +94,15 @@ class Payload:
 
     def verify(self, source: Source, offset: int, checksum: Checksum, stated: Sums) -> None:
         """A pass of its own, so that a corrupt file is refused before its field is allocated."""
-        found = checksum(numbers for _, numbers in self._stored(source, offset))
+        found = checksum(((int(at[0]), x) for at, x in self._stored(source, offset)), source.ranks)
         if found != stated:
             has, says = (" ".join(f"{x:08x}" for x in sums) for sums in (found, stated))
             raise InputError(f"it is corrupt: its checksum is {has}, and it states {says}")
 
     def read(self, source: Source, offset: int) -> Array:
         n, dimensions = self.group.n, len(self.shape)
-        links = np.empty((*self.shape, dimensions, n, n), self.group.dtype)
+        domain = source.domain(self.shape)
+        links = spread(np.empty((*domain.local, dimensions, n, n), self.group.dtype), domain)
         for places, numbers in self._stored(source, offset):
             rows = numbers.reshape(len(places), dimensions, -1, n)
             with np.errstate(all="ignore"):
@@ -112,25 +114,27 @@ class Payload:
             links[self.order(self.shape, places)] = matrices
         return links
 
-    def write(self, file: BinaryIO, links: Array, checksum: Checksum | None = None) -> Sums:
-        def written() -> Iterator[Array]:
-            for places in self._places():
+    def write(self, file: SharedFile, links: Array, checksum: Checksum | None = None) -> Sums:
+        start = file.tell()
+        file.seek(start + self.size)
+
+        def written() -> Iterator[tuple[int, Array]]:
+            for places in self._places(file.ranks):
                 numbers = np.ascontiguousarray(links[self.order(self.shape, places)], self._dtype)
-                file.write(numbers.data)
-                yield numbers.reshape(len(places), -1)
+                file.write_at(start + int(places[0]) * self._site_bytes, numbers.data)
+                yield int(places[0]), numbers.reshape(len(places), -1)
 
         if checksum is not None:
-            return checksum(written())
+            return checksum(written(), file.ranks)
         for _ in written():
             pass
         return ()
 
-    def _places(self) -> Iterator[Array]:
-        for (cut,) in slabs([math.prod(self.shape)], self._site_bytes):
-            yield np.arange(cut.start, cut.stop)
+    def _places(self, ranks: Ranks) -> Iterator[Array]:
+        return own_places(math.prod(self.shape), self._site_bytes, ranks)
 
     def _stored(self, source: Source, offset: int) -> Iterator[tuple[Array, Array]]:
-        for places in self._places():
+        for places in self._places(source.ranks):
             start = offset + int(places[0]) * self._site_bytes
             numbers = source.array(start, self._dtype, len(places) * self._site_numbers)
             yield places, numbers.reshape(len(places), -1)

@@ -16,6 +16,9 @@ from gaugehmc.errors import InputError
 from gaugehmc.jit.memory import free_host_memory
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of
+from gaugehmc.parallel.domain import Domain, divide
+from gaugehmc.parallel.files import SharedFile
+from gaugehmc.parallel.ranks import ALONE, Ranks
 from gaugehmc.storage.formats.survey import Survey
 from gaugehmc.storage.formats.text import Figure, extents
 from manifolds import MatrixGroup
@@ -34,6 +37,20 @@ class Source:
     head: bytes
     shape: tuple[int, ...] | None
     group: MatrixGroup | None
+    ranks: Ranks = ALONE
+    split: Sequence[int] | None = None
+
+    def domain(self, shape: Sequence[int]) -> Domain:
+        return divide(self.ranks, 1, shape, self.split).inner
+
+    def check_memory(self, shape: Sequence[int], group: MatrixGroup, extra: int = 0) -> None:
+        links = math.prod(self.domain(shape).local) * len(shape) * self.ranks.node.size
+        needed = links * group.n**2 * np.dtype(group.dtype).itemsize + extra
+        if needed > (free := min(self.ranks.gathered(free_host_memory()))):
+            raise InputError(
+                f"{group_name(group)} on {extents(shape)} needs {needed / 1e9:.3g} GB of memory, "
+                f"and {free / 1e9:.3g} GB is free"
+            )
 
     def check_expected(self, shape: Sequence[int], group: MatrixGroup) -> None:
         if self.shape is not None and self.shape != tuple(shape):
@@ -78,7 +95,7 @@ class Format:
     suffix: str
     recognises: Callable[[bytes], bool]
     read: Callable[[Source], Reading]
-    write: Callable[[BinaryIO, Writing], None]
+    write: Callable[[SharedFile, Writing], None]
     precisions: tuple[int, ...] = (64, 32)
     """The first is the default."""
     has_plaquette: bool = True
@@ -98,13 +115,3 @@ def check_size(found: int, wanted: int, what: str) -> None:
     if found != wanted:
         cause = "truncated" if found < wanted else "too long"
         raise InputError(f"it is {cause}: {what} takes {wanted} bytes, and it has {max(found, 0)}")
-
-
-def check_memory(shape: Sequence[int], group: MatrixGroup, extra: int = 0) -> None:
-    links = math.prod(shape) * len(shape)
-    needed, free = links * group.n**2 * np.dtype(group.dtype).itemsize + extra, free_host_memory()
-    if needed > free:
-        raise InputError(
-            f"{group_name(group)} on {extents(shape)} needs {needed / 1e9:.3g} GB of memory, "
-            f"and {free / 1e9:.3g} GB is free"
-        )

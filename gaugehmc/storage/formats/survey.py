@@ -13,11 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gaugehmc.errors import InputError
+from gaugehmc.jit import sums
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of
 from gaugehmc.lattice.gauge.paths import axis_names
+from gaugehmc.parallel.slabs import Slab, slabs
+from gaugehmc.parallel.spread import Spread, own_part
 from gaugehmc.storage.formats.determinants import determinant
-from gaugehmc.storage.formats.slabs import Slab, slabs
 from manifolds.tracing import Array
 
 TOLERANCE = 1e-4
@@ -34,27 +36,48 @@ class Survey:
 
 
 def survey(field: GaugeField, with_plaquette: bool) -> Survey:
-    links, n, dimensions = field.links, field.group.n, len(field.shape)
-    is_open, is_special = field.boundaries.is_open, family_of(field.group) != "U"
-    plaquettes, traces, typical_error = [], [], None
-    cuts = list(slabs(field.shape, links[(0,) * dimensions].nbytes))
+    domain, n, dimensions = field.domain, field.group.n, len(field.shape)
+    links, is_special = own_part(field.links, domain), family_of(field.group) != "U"
+    has_gap = field.boundaries.is_open and domain.box[-1].stop == field.shape[-1]
+    beyond = [_beyond(field, mu) for mu in range(dimensions if with_plaquette else 0)]
+    totals, typical_error = np.zeros((2, sums.LIMBS)), None
+    cuts = list(slabs(domain.local, links[(0,) * dimensions].nbytes))
     # Taken anew for each slab, its page faults would cost as much as all the arithmetic.
     room = np.empty(dimensions * links[cuts[0]].size, links.dtype)
-    for slab in cuts:
-        u = np.ascontiguousarray(_by_entry(links[slab]))
-        with np.errstate(all="ignore"):
-            errors = np.stack([_errors(each, is_special) for each in u], axis=-1)
-        if is_open and slab[-1].stop == field.shape[-1]:
-            errors[..., -1, -1] = 0
-        if not errors.max() <= TOLERANCE:
-            raise _off_group(field, slab, errors)
-        if typical_error is None:
-            typical_error = float(np.median(errors))
-        traces.append(np.trace(u.real, axis1=1, axis2=2).sum())
-        plaquettes.append(_plaquette_sum(links, slab, u, room) if with_plaquette else math.nan)
-    count = math.prod(field.shape) * dimensions * n
-    plaquette = math.fsum(plaquettes) / (count * (dimensions - 1) / 2)
-    return Survey(plaquette, math.fsum(traces) / count, typical_error or 0.0)
+    with field.ranks.agreeing():
+        for slab in cuts:
+            u = np.ascontiguousarray(_by_entry(links[slab]))
+            with np.errstate(all="ignore"):
+                errors = np.stack([_errors(each, is_special) for each in u], axis=-1)
+            if has_gap and slab[-1].stop == domain.local[-1]:
+                errors[..., -1, -1] = 0
+            if not errors.max() <= TOLERANCE:
+                raise _off_group(field, slab, errors)
+            if typical_error is None:
+                typical_error = float(np.median(errors))
+            totals[0] += _exact_sum(sum(u[mu, i, i].real for mu, i in np.ndindex(dimensions, n)))
+            totals[1] += _exact_sum(_plaquettes(links, beyond, slab, u, room)) if beyond else np.nan
+    trace, plaquette = sums.value(field.ranks.add_up(totals)) / (
+        math.prod(field.shape) * dimensions * n
+    )
+    return Survey(
+        float(plaquette) * 2 / (dimensions - 1),
+        float(trace),
+        field.ranks.first(typical_error or 0.0),
+    )
+
+
+def _exact_sum(terms: Array) -> Array:
+    """So that a header does not depend on how the field was cut up."""
+    return sums.split(terms.ravel()).sum(axis=0)
+
+
+def _beyond(field: GaugeField, mu: int) -> Array:
+    """The slice of links that follows this rank's box along an axis."""
+    box = field.domain.box
+    first = box[mu].stop % field.shape[mu]
+    face = (*box[:mu], slice(first, first + 1), *box[mu + 1 :])
+    return field.links.part(face) if isinstance(field.links, Spread) else field.links[face]
 
 
 def _by_entry(links: Array) -> Array:
@@ -79,23 +102,29 @@ def _errors(u: Array, is_special: bool) -> Array:
     return errors
 
 
-def _plaquette_sum(links: Array, slab: Slab, u: Array, room: Array) -> float:
-    """Σ Re tr AB†, where A and B are the two ways from x to x + mu + nu."""
+def _plaquettes(links: Array, beyond: list[Array], slab: Slab, u: Array, room: Array) -> Array:
+    """Σ Re tr AB† at each site, where A and B are the two ways from x to x + mu + nu."""
     ahead, total = room[: len(u) * u.size].reshape(len(u), *u.shape), 0.0
     for mu, cut in enumerate(slab):
         edge, before = cut.stop % links.shape[mu], (slice(None),) * (3 + mu)
+        following = (links if edge else beyond[mu])[*slab[:mu], edge : edge + 1, *slab[mu + 1 :]]
         ahead[mu][*before, :-1] = u[*before, 1:]
-        ahead[mu][*before, -1:] = _by_entry(links[*slab[:mu], edge : edge + 1, *slab[mu + 1 :]])
+        ahead[mu][*before, -1:] = _by_entry(following)
     for mu, nu in itertools.combinations(range(len(u)), 2):
         a, b = _product(u[mu], ahead[mu][nu]), _product(u[nu], ahead[nu][mu])
-        total += (a.ravel().view(float) * b.ravel().view(float)).sum()
+        total += (
+            (a.ravel().view(float) * b.ravel().view(float)).reshape(len(a) ** 2, -1).sum(axis=0)
+        )
     return total
 
 
 def _off_group(field: GaugeField, slab: Slab, errors: Array) -> InputError:
     *offsets, mu = place = tuple(np.argwhere(~(errors <= TOLERANCE))[0])
-    site = tuple(int(cut.start + offset) for cut, offset in zip(slab, offsets, strict=True))
-    link = field.links[site][mu]
+    own = tuple(cut.start + offset for cut, offset in zip(slab, offsets, strict=True))
+    link, site = (
+        own_part(field.links, field.domain)[own][mu],
+        tuple(np.add(own, field.domain.start).tolist()),
+    )
     if not np.isfinite(link).all():
         cause = "is not finite"
     elif not link.any():

@@ -1,0 +1,1 @@
+"""The processes of an MPI job, and arrays and files that they share. Knows no physics."""

@@ -1,0 +1,115 @@
+"""Whether this process is one of an MPI job. Only then is mpi4py imported."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from types import TracebackType
+from typing import Any
+
+from gaugehmc.errors import InputError
+from gaugehmc.parallel.ranks import ALONE, MpiRanks, Ranks
+
+# The variables that give a process its rank, and the job's size. Slurm's own come last, since it
+# also starts the helpers of mpiexec.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_WAY_OUT = "or set GAUGEHMC_MPI=0 for each process to work by itself"
+
+
+def _is_off() -> bool:
+    return os.environ.get("GAUGEHMC_MPI", "").strip() == "0"
+
+
+def launched() -> tuple[int, int]:
+    """The rank and the size, as the launcher or a running MPI has them. It is never collective."""
+    if _is_off():
+        return 0, 1
+    for rank, size in _LAUNCHERS:
+        if os.environ.get(size, "").isdecimal() and os.environ.get(rank, "").isdecimal():
+            return int(os.environ[rank]), int(os.environ[size])
+    # These launchers do not say how many processes there are.
+    if "mpi4py.MPI" in sys.modules or {"PMIX_RANK", "PALS_RANKID"} & os.environ.keys():
+        comm = _mpi(
+            int(os.environ.get("PMIX_RANK") or os.environ.get("PALS_RANKID") or 0)
+        ).COMM_WORLD
+        return comm.rank, comm.size
+    return 0, 1
+
+
+def rank() -> int:
+    """This process's number in its MPI job, and 0 without one."""
+    return launched()[0]
+
+
+def _refuse(own_rank: int, cause: str) -> InputError:
+    """With no MPI to agree by, the other ranks leave. A status would have rank 0 killed first."""
+    if own_rank:
+        raise SystemExit(0)
+    return InputError(f"{cause}, {_WAY_OUT}")
+
+
+def _mpi(own_rank: int) -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        state = (
+            "is not installed" if getattr(error, "name", "") == "mpi4py" else "finds no MPI library"
+        )
+        raise _refuse(
+            own_rank,
+            f"this is one of several processes of an MPI job, but mpi4py {state}: "
+            "install gaugehmc with its extra 'mpi'",
+        ) from error
+    return MPI
+
+
+@functools.cache
+def _world() -> Ranks:
+    own_rank, size = launched()
+    comm = _mpi(own_rank).COMM_WORLD
+    if comm.size != size:
+        raise _refuse(
+            own_rank,
+            f"{size} processes were started, but MPI joins {comm.size}: start them with the "
+            "mpiexec of the MPI that mpi4py uses",
+        )
+    ranks, report = MpiRanks(comm), sys.excepthook
+
+    def report_once(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
+        ranks.end_unless_shared(error)
+        ranks.on_first(lambda: report(kind, error, trace))
+
+    sys.excepthook = report_once
+    return ranks
+
+
+@functools.cache
+def _key() -> int:
+    return _mpi(0).Comm.Create_keyval()
+
+
+def ranks_of(comm: Any = None) -> Ranks:
+    """Those of an mpi4py communicator or, for None, of the whole job."""
+    if comm is None:
+        return _world() if launched()[1] > 1 else ALONE
+    if not hasattr(comm, "Dup") or not comm:
+        raise InputError(f"comm must be a communicator of mpi4py, not {comm!r}")
+    if comm.size > 1 and comm.Get_attr(_key()) is None:
+        comm.Set_attr(_key(), MpiRanks(comm))
+    return comm.Get_attr(_key()) or ALONE
+
+
+@functools.cache
+def mpi_takes_gpu_memory() -> bool:
+    """Open MPI and MPICH both have a function that says so."""
+    if given := os.environ.get("GAUGEHMC_CUDA_AWARE_MPI", "").strip():
+        return given != "0"
+    query = getattr(ctypes.CDLL(_mpi(0).__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())

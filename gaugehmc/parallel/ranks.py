@@ -1,0 +1,188 @@
+"""A group of processes that run the same code. One process alone is such a group, without MPI.
+
+All that steers a run is known to every rank, so they all make the same calls in the same order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from gaugehmc.errors import USERS_ERRORS
+from manifolds.tracing import Array
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 5.0
+"""How long a rank that has failed waits to see whether all the others fail too."""
+
+
+def own_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+class Node(NamedTuple):
+    """A rank's place on its machine."""
+
+    rank: int
+    size: int
+    threads: int
+    """Its share of the cores that it may use."""
+
+
+class Message(NamedTuple):
+    peer: int
+    data: Array
+
+
+class Ranks:
+    rank, size = 0, 1
+
+    @property
+    def node(self) -> Node:
+        return Node(0, 1, len(own_cores()))
+
+    def gathered(self, value: T) -> list[T]:
+        """That of every rank."""
+        return [value]
+
+    def first(self, value: T) -> T:
+        """That of rank 0."""
+        return value
+
+    def add_up(self, array: Array) -> Array:
+        """Over the ranks, in place."""
+        return array
+
+    def group(self, number: int) -> Ranks:
+        """Of the ranks that give the same number, which is their rank over some divisor."""
+        return self
+
+    @contextlib.contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """For work without communication: an error on any rank is raised on all."""
+        yield
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """An error that only some ranks meet ends the job, since the others would wait for ever."""
+        yield
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does it, and all have its result or its error."""
+        result: Any = None
+        with self.agreeing():
+            result = work() if self.rank == 0 else None
+        return self.first(result)
+
+
+ALONE = Ranks()
+
+
+class MpiRanks(Ranks):
+    def __init__(self, comm: Any) -> None:
+        from mpi4py import MPI
+
+        # Copies, so that no message of the user's, or of work that was cut short, is taken amiss.
+        self._mpi, self._comm, self._alarm = MPI, comm.Dup(), comm.Dup()
+        self.rank, self.size = comm.rank, comm.size
+        self._groups: dict[tuple[int, ...], Ranks] = {}
+
+    @functools.cached_property
+    def node(self) -> Node:
+        local = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        cores = own_cores()
+        rivals = sum(not cores.isdisjoint(other) for other in local.allgather(cores))
+        node = Node(local.rank, local.size, max(len(cores) // rivals, 1))
+        local.Free()
+        return node
+
+    def gathered(self, value: T) -> list[T]:
+        return self._comm.allgather(value)
+
+    def first(self, value: T) -> T:
+        return self._comm.bcast(value)
+
+    def add_up(self, array: Array) -> Array:
+        self._comm.Allreduce(self._mpi.IN_PLACE, array)
+        return array
+
+    def group(self, number: int) -> Ranks:
+        numbers = tuple(self.gathered(number))
+        if len(set(numbers)) in (1, self.size):
+            return self if len(set(numbers)) == 1 else ALONE
+        if numbers not in self._groups:
+            self._groups[numbers] = MpiRanks(self._comm.Split(number))
+        return self._groups[numbers]
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], Any]:
+        """Returns the function that waits for them. Those between two ranks keep their order."""
+        requests = [self._comm.Irecv(data, peer) for peer, data in receives]
+        requests += [self._comm.Isend(data, peer) for peer, data in sends]
+        return functools.partial(self._mpi.Request.Waitall, requests)
+
+    def dealt(self, rows: Array, counts: Array) -> tuple[Array, Array]:
+        """Send so many rows to each rank in turn. Returns those that came, and their counts."""
+        coming = np.empty_like(counts)
+        self._comm.Alltoall(counts, coming)
+        received = np.empty((coming.sum(), *rows.shape[1:]), rows.dtype)
+        row_bytes, byte = rows.itemsize * int(np.prod(rows.shape[1:])), self._mpi.BYTE
+        self._comm.Alltoallv(
+            [np.ascontiguousarray(rows), counts * row_bytes, byte],
+            [received, coming * row_bytes, byte],
+        )
+        return received, coming
+
+    @contextlib.contextmanager
+    def agreeing(self) -> Iterator[None]:
+        own = None
+        try:
+            yield
+        except USERS_ERRORS as error:
+            own = error
+        for rank, found in enumerate(self.gathered(own)):
+            if found:
+                raise own if own and rank == self.rank else found
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            self.end_unless_shared(error)
+            raise
+
+    def end_unless_shared(self, error: BaseException) -> None:
+        """Returns only if every rank has met an error."""
+        everyone, deadline = self._alarm.Ibarrier(), time.monotonic() + _PATIENCE_SECONDS
+        while not everyone.Test():
+            if time.monotonic() > deadline:
+                self._abort(error)
+            time.sleep(1e-3)
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        """Of the ranks that have failed, the lowest speaks."""
+        notices = [self._alarm.isend(None, rank) for rank in range(self.rank + 1, self.size)]
+        for _ in range(50):
+            self._mpi.Request.Testall(notices)
+            time.sleep(0.01)
+            if self._alarm.Iprobe():
+                time.sleep(2 * _PATIENCE_SECONDS)
+                break
+        is_users = isinstance(error, USERS_ERRORS)
+        words = f"{error}\n" if is_users else "".join(traceback.format_exception(error))
+        print(f"gaugehmc: rank {self.rank}: {words}", end="", file=sys.__stderr__, flush=True)
+        # The launcher must pass that on before it ends the job.
+        time.sleep(0.2)
+        self._mpi.COMM_WORLD.Abort(2 if is_users else 1)
+        raise AssertionError

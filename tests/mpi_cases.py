@@ -1,0 +1,254 @@
+"""Run under mpiexec with the names of some cases. Each compares the ranks together with one alone."""
+
+import functools
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fermion_formulas import rough_links, spinors
+from mpi4py import MPI
+
+import gaugehmc as gh
+from gaugehmc.parallel.spread import whole
+from manifolds import SO, SU, U1, Euclidean, Sphere
+
+WORLD, SIZE = MPI.COMM_WORLD, MPI.COMM_WORLD.size
+METHOD = gh.HMC(steps=2, length=0.5)
+
+
+def splits(*by_size):
+    """Those of the given ones that fit this job, and the automatic one."""
+    return [None, *(split for split in by_size if np.prod(split) == SIZE)]
+
+
+def assert_same(run, expected):
+    np.testing.assert_array_equal(run.final, expected.final)
+    assert run.method == expected.method
+    for group in ("stats", "observables", "measurements", "terms"):
+        for name, values in getattr(expected, group).items():
+            if name != "seconds":
+                np.testing.assert_array_equal(getattr(run, group)[name], values, name)
+
+
+def assert_as_alone(theory, *choices, **options):
+    options = {"draws": 2, "warmup": 0, "seed": 1, "init": "hot", "method": METHOD} | options
+    alone = gh.sample(theory, comm=MPI.COMM_SELF, **options)
+    assert alone.stats["accepted"].any()
+    for split in splits(*choices):
+        assert_same(gh.sample(theory, split=split, **options), alone)
+
+
+def gauge():
+    theory = gh.GaugeTheory((4, 6, 2, 4), SU(3), gh.Wilson(5.5))
+    choices = ((1, 2, 1, 1), (1, 1, 1, 2), (1, 2, 1, 2), (4, 1, 1, 1), (1, 1, 2, 2))
+    assert_as_alone(theory, *choices, warmup=4, method=gh.HMC())
+
+
+def all_four_directions():
+    theory = gh.GaugeTheory((4, 4, 2, 6), SU(2), gh.Iwasaki(1.0))
+    assert_as_alone(theory, (2, 2, 2, 2), measure=["topological_charge"], draws=1)
+
+
+def own_actions():
+    """With loops that reach past the next rank, site fields, smearing and open boundaries."""
+    hopping = gh.Loops(lambda a, u, b: (a[0] * u[0, 0] * b[1]).real, "phi", "mu*2", "phi@mu*2")
+    lines = gh.Loops(lambda p: 0.2 * p[0, 0].real, "x*") + gh.Stout(0.1, 2)(gh.Iwasaki(0.5))
+    theory = gh.GaugeTheory(
+        (8, 12), U1(), hopping + lines, boundary="open", site_fields={"phi": Sphere(3)}
+    )
+    method = gh.HMC(integrator="force-gradient", steps=3, length=0.5, persistence=0.5)
+    assert_as_alone(theory, (2, 1), (2, 2), (4, 1), method=method)
+
+
+def measurements():
+    theory = gh.GaugeTheory((4, 6, 8), SU(2), gh.Wilson(2.0), twist={"xt": 1})
+    measure = [
+        gh.Measure("polyakov", "energy_clover_slices", corner=lambda u: u[1, 4, 6, 0, 0, 0].real),
+        gh.WilsonLoops(3, 5),
+        gh.Flow(0.2),
+    ]
+    assert_as_alone(theory, (2, 1, 1), (2, 1, 2), measure=measure, method=gh.HeatBath(1))
+
+
+def uneven_parts():
+    """Odd extents on a rank, which leave padding, and colours that differ between ranks."""
+    theory = gh.GaugeTheory((10, 14), U1(), gh.Iwasaki(1.0))
+    for device in ("cpu", "numpy"):
+        assert_as_alone(theory, (2, 1), (2, 2), thermalise=1, device=device)
+
+
+def scalars():
+    assert_as_alone(gh.Phi4((12,), 1.0, 1.0))
+    theory = gh.FieldTheory((4, 4), Sphere(3, "rattle"), np.dot)
+    assert_as_alone(theory, method=gh.HMC(steps=4, length=0.2))
+
+
+def chains():
+    """Spread over the ranks, alone or together with a split."""
+    theory = gh.GaugeTheory((4, 6), U1(), gh.Wilson(1.0))
+    observables = {"link": lambda u: u[3, 5, 0, 0, 0].real}
+    for count in (2, 12):
+        assert_as_alone(theory, chains=count, warmup=4, method=gh.HMC(), observables=observables)
+    fourier = gh.HMC(mass=gh.Fourier(1.0), steps=3, length=1.0)
+    assert_as_alone(gh.Phi4((4, 4), 1.0, 1.0), chains=4, method=fourier)
+
+
+def fermions():
+    solver = gh.Solver(precision="mixed")
+    quarks = gh.WilsonFermions(0.2, flavours=3, csw=1.0, hasenbusch=0.5, solver=solver)
+    theory = gh.GaugeTheory((8, 12), U1(), gh.Wilson(1.0), fermions=quarks)
+    measure = [gh.Pion(sources=2), gh.Condensate(noises=1)]
+    assert_as_alone(theory, (2, 1), (2, 2), draws=1, measure=measure)
+    assert_as_alone(theory, draws=1, chains=2)
+
+
+def quarks_in_four_dimensions():
+    quarks = gh.WilsonFermions(0.12, twisted_mass=0.1, stout=gh.Stout(0.1))
+    theory = gh.GaugeTheory((4, 4, 6, 4), SU(3), gh.Wilson(5.0), fermions=quarks)
+    assert_as_alone(theory, (1, 1, 1, 2), (2, 1, 1, 2), draws=1)
+
+
+def files():
+    """All ranks write the bytes that one does, and read them back."""
+    rng = np.random.default_rng(1)
+    su3, so3 = rough_links(SU(3), (4, 2, 6, 4), rng), rough_links(SO(3), (6, 4), rng)
+    is_open = su3.copy()
+    is_open[..., -1, -1, :, :] = 0
+    cases = [(su3, x) for x in ("nersc", "ildg", "milc", "openqcd", "npy")]
+    for i, (links, kind) in enumerate([*cases, (is_open, "openqcd"), (so3, "nersc")]):
+        if gh.rank() == 0:
+            gh.write_gauge(f"alone{i}", links, kind)
+        WORLD.Barrier()
+        field, expected = gh.read_gauge(f"alone{i}", spread=True), gh.read_gauge(f"alone{i}")
+        assert field.links.own.size * SIZE == links.size
+        assert field.boundary == expected.boundary
+        np.testing.assert_array_equal(np.asarray(field), expected.links)
+        gh.write_gauge(f"together{i}", field, kind)
+        assert Path(f"together{i}").read_bytes() == Path(f"alone{i}").read_bytes(), kind
+
+    assert gh.measure(field) == gh.measure(expected)
+    smeared = (gh.smear(x, gh.Stout(0.1)) for x in (field, expected))
+    np.testing.assert_array_equal(*smeared)
+    forces = (gh.action_and_force(x, gh.Wilson(1.0))[1] for x in (field, expected))
+    np.testing.assert_array_equal(*map(whole, forces))
+    theory = gh.GaugeTheory((6, 4), SO(3), gh.Wilson(1.0))
+    alone = gh.sample(theory, draws=1, warmup=0, seed=1, init=so3, comm=MPI.COMM_SELF)
+    for start in (field, f"alone{i}", so3):
+        split = (1, SIZE)
+        assert_same(gh.sample(theory, draws=1, warmup=0, seed=1, init=start, split=split), alone)
+
+    if gh.rank() == 0:
+        damaged = bytearray(Path("alone0").read_bytes())
+        damaged[-3] ^= 1
+        Path("damaged").write_bytes(damaged)
+        su3[3, 1, 5, 3, 0] *= 2
+        np.save("stray.npy", su3)
+    WORLD.Barrier()
+    for name, words in (("damaged", "checksum"), ("stray.npy", r"x link at \(3, 1, 5, 3\)")):
+        with pytest.raises(gh.InputError, match=words):
+            gh.read_gauge(name, spread=True)
+
+
+def operator():
+    rng = np.random.default_rng(1)
+    links, quarks = rough_links(U1(), (8, 4), rng), gh.WilsonFermions(0.2)
+    if gh.rank() == 0:
+        np.save("links.npy", links)
+    WORLD.Barrier()
+    fields, psi = (links, gh.read_gauge("links.npy", spread=True)), spinors(links, rng)
+    np.testing.assert_array_equal(*(gh.Dirac(x, quarks).solve(psi) for x in fields))
+
+
+def resuming():
+    """From one rank to all, to another split, and back to one."""
+    theory = gh.GaugeTheory((4, 8), SU(2), gh.Wilson(2.0))
+    method = gh.HMC(persistence=0.5)
+    if gh.rank() == 0:
+        gh.write_gauge("start", rough_links(SU(2), (4, 8), np.random.default_rng(1)), "nersc")
+    WORLD.Barrier()
+    options = {"warmup": 4, "chains": 2, "seed": 1, "method": method, "init": "start"}
+    sample = functools.partial(gh.sample, theory, save_every=2, save_format="nersc", **options)
+    if gh.rank() == 0:
+        sample(draws=8, out="unbroken", comm=MPI.COMM_SELF)
+        sample(draws=1, out="broken", comm=MPI.COMM_SELF)
+    WORLD.Barrier()
+    sample(draws=3, out="broken")
+    sample(draws=6, out="broken", split=(1, SIZE))
+    following = gh.sample(theory, draws=1, warmup=0, chains=2, seed=2, init="broken")
+    assert_same(
+        following,
+        gh.sample(theory, draws=1, warmup=0, chains=2, seed=2, init="broken", comm=MPI.COMM_SELF),
+    )
+    WORLD.Barrier()
+    if gh.rank() == 0:
+        assert_same(sample(draws=8, out="broken", comm=MPI.COMM_SELF), gh.load("unbroken"))
+        saved = sorted(Path("unbroken/configurations").iterdir())
+        assert len(saved) == 8
+        for path in saved:
+            assert Path("broken/configurations", path.name).read_bytes() == path.read_bytes()
+
+
+def refusals():
+    """Bad input is an error on every rank, and the job can go on."""
+    gauge = functools.partial(gh.GaugeTheory, group=U1(), action=gh.Wilson(1.0))
+    quarks, fourier = gh.WilsonFermions(0.2), gh.HMC(mass=gh.Fourier(1.0))
+    for theory, options, words in (
+        (gauge((3, 5)), {}, f"{SIZE} ranks cannot share .* 3x5: .* are 1, 3, 5, 15$"),
+        (gauge((2, 6), fermions=quarks), {}, "even extents for fermions: .* are 1, 3$"),
+        (gauge((4, 4)), {"split": (3, 1)}, "does not divide"),
+        (gauge((4, 4)), {"split": (4, 4)}, f"is for 16 ranks, not {SIZE}"),
+        (gauge((4, 4)), {"split": "2x2"}, "a split is 2 numbers"),
+        (gh.Phi4((4, 4), 1.0, 1.0), {"method": fourier}, "Fourier mass needs whole"),
+        (gauge((4, 4)), {"seed": gh.rank()}, "comm=MPI.COMM_SELF"),
+        (gauge((4, 4), action=gh.Wilson(gh.rank())), {}, "the same arguments"),
+        (gauge((4, 4)), {"out": __file__}, "is a file"),
+        (gauge((2**15,) * 2), {"chains": 64}, "GB of memory on each machine"),
+    ):
+        with pytest.raises(gh.InputError, match=words):
+            gh.sample(theory, draws=1, **options)
+    run = gh.sample(gauge((4, 4)), draws=1, warmup=0, wall_time=1e-9 if gh.rank() else 1e9)
+    assert len(set(WORLD.allgather(run.seed))) == 1
+    # A Target is each process's own affair.
+    if gh.rank() == SIZE - 1:
+        gh.sample(gh.Target(Euclidean(1), lambda q: q @ q), draws=2, warmup=0)
+
+
+def gpus(is_emulated=True):
+    """Halos go through the host, or as they are."""
+    import fake_cupy
+
+    from gaugehmc.jit import transit
+
+    chosen = []
+    if is_emulated:
+        (own := Path(f"kernels{gh.rank()}").absolute()).mkdir()
+        sys.modules["cupy"] = cupy = fake_cupy.build_module(own)
+        cupy.cuda.runtime.getDeviceCount = lambda: 2
+        cupy.cuda.Device = lambda number: type("Card", (), {"use": lambda: chosen.append(number)})
+    theory = gh.GaugeTheory((8, 12), U1(), gh.Wilson(1.0), fermions=gh.WilsonFermions(0.2))
+    options = {
+        "draws": 1,
+        "warmup": 0,
+        "seed": 1,
+        "init": "hot",
+        "method": METHOD,
+        "device": "cuda",
+    }
+    alone = gh.sample(theory, comm=MPI.COMM_SELF, **options)
+    for is_aware in {False, is_emulated or transit.mpi_takes_gpu_memory()}:
+        transit.mpi_takes_gpu_memory = lambda is_aware=is_aware: is_aware
+        assert_same(gh.sample(theory, **options), alone)
+    assert not is_emulated or chosen == [gh.rank() % 2] * 2
+
+
+def cards():
+    gpus(is_emulated=False)
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        globals()[case]()
+        WORLD.Barrier()
+        if gh.rank() == 0:
+            print("passed", case, flush=True)

@@ -1,6 +1,7 @@
 """Chains with fermions: what they sample, how they repeat, and how they fail."""
 
 import json
+import re
 
 import fermion_formulas as formulas
 import numpy as np
@@ -10,7 +11,7 @@ from helpers import assert_agrees
 import gaugehmc as gh
 from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.jit.cpu import Cpu
-from manifolds import SU, U1
+from manifolds import SU, U1, Euclidean
 
 pytestmark = pytest.mark.usefixtures("mixed_precision")
 
@@ -292,6 +293,12 @@ def test_verify_shows_the_return_at_each_solver_tolerance():
     assert "1e-04" in loosest.what
     assert tightest.figure < 1e-11
     assert tightest.threshold < 1e-8
+
+
+def test_verify_counts_no_start_apart_where_every_trip_is_sound():
+    target = gh.Target(Euclidean(2), lambda q: q @ q / 2)
+    report = gh.verify(target, METHOD, seed=1, checks=["reversibility"], effort=0.05)
+    assert re.fullmatch(r"worst of \d+ starts", report["reversibility"].measures[0].note)
 
 
 def test_verify_catches_a_loose_solver_that_starts_from_its_last_solution(monkeypatch):

@@ -109,7 +109,8 @@ class RoundTrips:
         self.residuals = Residuals(*(values[self._judged] for values in self._all[:5]))
 
     def reversibility(self) -> Measure:
-        what, (*_, failed, hopeful, chaotic, _) = "‖T(Tz) - z‖", self._all
+        what = "‖T(Tz) - z‖"
+        failed, hopeful, chaotic = self._all.failed, self._all.hopeful, self._all.chaotic
         note = f"worst of {self._judged.sum()} starts" + counted(
             (failed.sum(), "more were rejected by a solver"),
             ((~hopeful & ~failed).sum(), "more diverged"),

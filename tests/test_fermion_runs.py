@@ -233,6 +233,22 @@ def test_the_summary_and_the_report_show_each_term_and_the_pion(tmp_path):
     assert all(text in page for text in ("solver iterations", "Fermion solves", "<h2>Pion"))
 
 
+def test_the_logarithmic_axes_of_a_report_are_labelled_with_numbers(monkeypatch, tmp_path):
+    labels = []
+
+    def read_labels(figure, *_, **__):
+        for axes in figure.axes:
+            if axes.get_yscale() == "log":
+                labels.append([x.get_text() for x in axes.get_yticklabels(which="both")])
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", read_labels)
+    measure = [gh.Pion(), gh.WilsonLoops(2, 2)]
+    run = gh.sample(two_plus_one(), draws=2, warmup=0, seed=1, method=METHOD, measure=measure)
+    gh.report(run, tmp_path / "page.html")
+    assert len(labels) == 4
+    assert all(min(float(text) for text in texts if text) > 0 for texts in labels)
+
+
 @pytest.mark.parametrize(
     ("build", "words"),
     [

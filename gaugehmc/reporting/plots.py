@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from gaugehmc.analysis.estimates import MIN_DRAWS, autocorrelation, estimate
 from gaugehmc.analysis.scales import SCALES
@@ -41,6 +42,19 @@ class Section(NamedTuple):
 def _panels(rows: int, widths: list[int], height: float = 2.4) -> tuple[Figure, Array]:
     figure = Figure(figsize=(10, height * rows), layout="constrained")
     return figure, figure.subplots(rows, len(widths), width_ratios=widths, squeeze=False)
+
+
+class _PlainLogLabels(LogFormatter):
+    """The usual ones are TeX, which is turned off."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def _logarithmic(axes: Any) -> None:
+    axes.set(yscale="log")
+    axes.yaxis.set_major_formatter(_PlainLogLabels())
+    axes.yaxis.set_minor_formatter(_PlainLogLabels())
 
 
 def _trace(axes: Any, values: Array, label: str, per: str = "trajectory", **style: Any) -> None:
@@ -165,7 +179,8 @@ def _wilson_loops(run: Run) -> Figure | None:
     for r in range(loops.shape[2]):
         t = np.arange(1, loops.shape[3] + 1)
         _with_errors(axes, t, loops[:, :, r], marker=".", label=f"r = {r + 1}")
-    axes.set(xlabel="t", ylabel="W(r, t)", yscale="log", xticks=t)
+    axes.set(xlabel="t", ylabel="W(r, t)", xticks=t)
+    _logarithmic(axes)
     axes.legend(ncols=4, frameon=False)
     return figure
 
@@ -182,8 +197,9 @@ def _solves(run: Run) -> Figure | None:
         for end, bound in zip(("lowest", "highest"), spectrum or (), strict=False):
             _trace(axes[2], run.terms[end][:1, :, i], "singular values", color=f"C{i}")
             axes[2].axhline(bound, color=f"C{i}", linestyle="--")
-            axes[2].set(yscale="log")
-    axes[1].set(xlabel="measurement", ylabel="RMS force", yscale="log")
+            _logarithmic(axes[2])
+    axes[1].set(xlabel="measurement", ylabel="RMS force")
+    _logarithmic(axes[1])
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
@@ -198,7 +214,8 @@ def _correlators(run: Run) -> Figure | None:
         masses = run.effective_mass(name)
         errors = np.nan_to_num([x.error for x in masses])
         right.errorbar(np.arange(len(masses)) + 0.5, [x.mean for x in masses], errors, fmt=".")
-    left.set(xlabel="t", ylabel="C(t)", yscale="log")
+    left.set(xlabel="t", ylabel="C(t)")
+    _logarithmic(left)
     left.legend(frameon=False)
     right.set(xlabel="t", ylabel="effective mass")
     return figure

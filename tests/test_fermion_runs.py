@@ -1,5 +1,6 @@
 """Chains with fermions: what they sample, how they repeat, and how they fail."""
 
+import dataclasses
 import json
 import re
 
@@ -194,6 +195,17 @@ def test_a_solve_that_fails_once_costs_only_its_own_trajectory(monkeypatch):
     assert np.isfinite(run.stats["delta_h"][0, 1:]).all()
     assert_same(run, sound, chains=1)
     assert "a solve did not converge in 1 of 6 trajectories" in " ".join(run.warnings)
+
+
+def test_a_force_whose_solve_failed_is_left_out_of_the_summary(tmp_path):
+    theory = schwinger(gh.WilsonFermions(0.24, solver=gh.Solver(max_iterations=2)))
+    run = gh.sample(theory, draws=2, warmup=0, seed=1, method=METHOD, init="hot")
+    assert json.loads(json.dumps(run.summary(), allow_nan=False))["terms"][0]["force"] is None
+    assert "force unknown" in str(run)
+    assert "<td>unknown</td>" in gh.report(run, tmp_path / "page.html").read_text(encoding="utf-8")
+    forces = np.array([[[np.nan, 1.0], [3.0, 1.0]]])
+    mixed = dataclasses.replace(run, terms=run.terms | {"force": forces})
+    assert mixed.summary()["terms"][0]["force"] == 3
 
 
 def test_a_spectrum_outside_the_range_is_reported():

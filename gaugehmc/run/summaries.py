@@ -75,13 +75,19 @@ def _terms(run: Run) -> list[dict[str, Any]]:
     return [
         {
             "name": name,
-            "force": float(run.terms["force"][..., i].mean()),
+            "force": _mean_force(run.terms["force"][..., i]),
             "forces_per_trajectory": moves.force_evaluations(method.steps, i),
             "seconds_per_force": float(np.median(run.terms["seconds"][..., i])),
         }
         | _solves(run, i)
         for i, name in enumerate(names)
     ]
+
+
+def _mean_force(samples: Array) -> float | None:
+    """A sample whose solve failed is NaN."""
+    known = samples[np.isfinite(samples)]
+    return float(known.mean()) if known.size else None
 
 
 def has_fermions(run: Run) -> bool:

@@ -60,10 +60,14 @@ def overview(run: Run) -> dict[str, str]:
             failures
         )
     for i, term in enumerate(summary["terms"] if summaries.has_fermions(run) else ()):
-        rows[f"term {i}"] = f"{term['name']}: force {term['force']:.3g}" + solves(
+        rows[f"term {i}"] = f"{term['name']}: force {force(term, 3)}" + solves(
             term, ", {} iterations"
         )
     return rows
+
+
+def force(term: dict[str, Any], digits: int) -> str:
+    return "unknown" if term["force"] is None else f"{term['force']:.{digits}g}"
 
 
 def solves(term: dict[str, Any], form: str = "{}") -> str:

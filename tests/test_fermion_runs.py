@@ -393,6 +393,17 @@ def test_a_run_file_gives_the_chain_that_python_gives(command, tmp_path):
     assert record["pion_correlator"] == expected["pion_correlator"].tolist()
 
 
+def test_a_quenched_run_whose_measurement_gave_up_goes_on_with_more_iterations(command, tmp_path):
+    quenched = RUN_FILE.split("[[Fermions]]")[0]
+    (tmp_path / "run.toml").write_text(f"{quenched}[pion]\nkappa = 0.2\nmax_iterations = 2\n")
+    status, _, errors = command("run", "run.toml")
+    assert status == 2
+    assert "raise its max_iterations" in errors
+    assert command("run", "run.toml", "--set", "pion.max_iterations=500")[0] == 0
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert gh.load(folder).correlators["pion"].shape == (1, 4, 6)
+
+
 def test_a_run_file_nests_time_scales(command, tmp_path):
     (tmp_path / "run.toml").write_text(RUN_FILE)
     inner = 'hmc.inner=[{integrator="omf2", steps=2}, {integrator="leapfrog", steps=3}]'

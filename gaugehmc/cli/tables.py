@@ -113,12 +113,16 @@ class _ValenceTable(_Smearable):
     kappa: float | None = None
     csw: float | None = None
     twisted_mass: float | None = None
+    max_iterations: Count | None = None
     every: Count = 1
 
     def quarks(self, sea: list[FermionsTable]) -> WilsonFermions | None:
         keys = ("kappa", "csw", "twisted_mass", "stout")
         own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
         shared = {key: getattr(first, key) for first in sea[:1] for key in (*keys, "solver")}
+        if self.max_iterations:
+            solver = shared.get("solver", SolverTable())
+            own["solver"] = solver.model_copy(update={"max_iterations": self.max_iterations})
         return FermionsTable(**shared | own).fermions() if "kappa" in shared | own else None
 
 
@@ -283,6 +287,7 @@ class RunFile(Table):
     def digest(self) -> str:
         """Of the keys that cannot change when a run goes on."""
         free: Any = {"hmc": {"trajectories"}, "heatbath": {"updates"}, "save": True}
+        free |= {"pion": {"max_iterations"}, "condensate": {"max_iterations"}}
         patient = self.model_copy(deep=True)
         for table in patient.fermions:
             table.solver.max_iterations = Solver.max_iterations

@@ -1,6 +1,8 @@
 """Chains with fermions: what they sample, how they repeat, and how they fail."""
 
+import dataclasses
 import json
+import re
 
 import fermion_formulas as formulas
 import numpy as np
@@ -10,7 +12,7 @@ from helpers import assert_agrees
 import gaugehmc as gh
 from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.jit.cpu import Cpu
-from manifolds import SU, U1
+from manifolds import SU, U1, Euclidean
 
 pytestmark = pytest.mark.usefixtures("mixed_precision")
 
@@ -195,6 +197,17 @@ def test_a_solve_that_fails_once_costs_only_its_own_trajectory(monkeypatch):
     assert "a solve did not converge in 1 of 6 trajectories" in " ".join(run.warnings)
 
 
+def test_a_force_whose_solve_failed_is_left_out_of_the_summary(tmp_path):
+    theory = schwinger(gh.WilsonFermions(0.24, solver=gh.Solver(max_iterations=2)))
+    run = gh.sample(theory, draws=2, warmup=0, seed=1, method=METHOD, init="hot")
+    assert json.loads(json.dumps(run.summary(), allow_nan=False))["terms"][0]["force"] is None
+    assert "force unknown" in str(run)
+    assert "<td>unknown</td>" in gh.report(run, tmp_path / "page.html").read_text(encoding="utf-8")
+    forces = np.array([[[np.nan, 1.0], [3.0, 1.0]]])
+    mixed = dataclasses.replace(run, terms=run.terms | {"force": forces})
+    assert mixed.summary()["terms"][0]["force"] == 3
+
+
 def test_a_spectrum_outside_the_range_is_reported():
     quarks = gh.WilsonFermions(0.24, flavours=1, spectrum=[1.5, 5.0])
     run = gh.sample(schwinger(quarks), draws=5, warmup=0, seed=1, method=METHOD)
@@ -230,6 +243,22 @@ def test_the_summary_and_the_report_show_each_term_and_the_pion(tmp_path):
     assert "ρ=0 over ρ=0.4: force" in str(run)
     page = gh.report(run, tmp_path / "page.html").read_text(encoding="utf-8")
     assert all(text in page for text in ("solver iterations", "Fermion solves", "<h2>Pion"))
+
+
+def test_the_logarithmic_axes_of_a_report_are_labelled_with_numbers(monkeypatch, tmp_path):
+    labels = []
+
+    def read_labels(figure, *_, **__):
+        for axes in figure.axes:
+            if axes.get_yscale() == "log":
+                labels.append([x.get_text() for x in axes.get_yticklabels(which="both")])
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", read_labels)
+    measure = [gh.Pion(), gh.WilsonLoops(2, 2)]
+    run = gh.sample(two_plus_one(), draws=2, warmup=0, seed=1, method=METHOD, measure=measure)
+    gh.report(run, tmp_path / "page.html")
+    assert len(labels) == 4
+    assert all(min(float(text) for text in texts if text) > 0 for texts in labels)
 
 
 @pytest.mark.parametrize(
@@ -294,6 +323,12 @@ def test_verify_shows_the_return_at_each_solver_tolerance():
     assert tightest.threshold < 1e-8
 
 
+def test_verify_counts_no_start_apart_where_every_trip_is_sound():
+    target = gh.Target(Euclidean(2), lambda q: q @ q / 2)
+    report = gh.verify(target, METHOD, seed=1, checks=["reversibility"], effort=0.05)
+    assert re.fullmatch(r"worst of \d+ starts", report["reversibility"].measures[0].note)
+
+
 def test_verify_catches_a_loose_solver_that_starts_from_its_last_solution(monkeypatch):
     def from_last(self, rho, b, tolerance, depth=None):
         size = self._norm_of(b)
@@ -356,6 +391,17 @@ def test_a_run_file_gives_the_chain_that_python_gives(command, tmp_path):
     record = json.loads(command("measure", "out", "--kappa", "0.2", "--json")[1])
     expected = gh.measure(gh.load("out").final[0], gh.Pion(gh.WilsonFermions(0.2)))
     assert record["pion_correlator"] == expected["pion_correlator"].tolist()
+
+
+def test_a_quenched_run_whose_measurement_gave_up_goes_on_with_more_iterations(command, tmp_path):
+    quenched = RUN_FILE.split("[[Fermions]]")[0]
+    (tmp_path / "run.toml").write_text(f"{quenched}[pion]\nkappa = 0.2\nmax_iterations = 2\n")
+    status, _, errors = command("run", "run.toml")
+    assert status == 2
+    assert "raise its max_iterations" in errors
+    assert command("run", "run.toml", "--set", "pion.max_iterations=500")[0] == 0
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert gh.load(folder).correlators["pion"].shape == (1, 4, 6)
 
 
 def test_a_run_file_nests_time_scales(command, tmp_path):

@@ -19,6 +19,7 @@ from gaugehmc.fermions.board import Board, copy
 from gaugehmc.fermions.even_odd import EvenOdd
 from gaugehmc.jit import open_device
 from gaugehmc.lattice.gauge.groups import parse_group
+from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.sampler.model import Request
 
 
@@ -73,6 +74,7 @@ def main():
     parser.add_argument("--peer", type=float, help="a peer's figure, in the same unit")
     options = parser.parse_args()
 
+    ranks = ranks_of()
     shape, group = [int(n) for n in options.shape.split("x")], parse_group(options.group)
     fermions = gh.WilsonFermions(
         options.kappa,
@@ -82,9 +84,10 @@ def main():
         solver=gh.Solver(precision=options.precision),
     )
     theory = gh.GaugeTheory(shape, group, gh.Wilson(options.beta), fermions=fermions)
-    device = open_device(options.device, options.threads)
+    device = open_device(options.device, options.threads, ranks)
     line = f"{group} {options.shape}, chains {options.chains}, {options.device}"
     line += f", threads {options.threads}" if options.threads else ""
+    line += f", ranks {ranks.size}" if ranks.size > 1 else ""
     if options.hopping:
         unit = 1e9 / (options.chains * math.prod(shape))
         times = hopping_seconds(theory, device, options) * unit
@@ -105,9 +108,9 @@ def main():
         figure, stats = run.seconds.mean(), run.stats
         line += f": {figure:.3g} s a trajectory, {stats['solver_iterations'].mean():.0f} iterations"
         line += f", acceptance {stats['accepted'].mean():.3f}, RMS ΔH {stats['delta_h'].std():.2g}"
-    print(
-        line + (f"; the peer takes {options.peer / figure:.2f} times ours" if options.peer else "")
-    )
+    line += f"; the peer takes {options.peer / figure:.2f} times ours" if options.peer else ""
+    if ranks.rank == 0:
+        print(line)
 
 
 if __name__ == "__main__":

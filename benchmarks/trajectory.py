@@ -18,6 +18,7 @@ from gaugehmc.jit import At, Codec, Grid, Row, Stencil, open_device
 from gaugehmc.lattice.gauge.actions import ACTIONS
 from gaugehmc.lattice.gauge.flow import FLOW_ACTIONS, FlowIntegrator
 from gaugehmc.lattice.gauge.groups import parse_group
+from gaugehmc.parallel.launch import ranks_of
 from manifolds.tracing import repeat
 
 METHOD = gh.HMC(integrator="leapfrog", steps=20, length=1.0)
@@ -78,21 +79,24 @@ def main():
     parser.add_argument("--chains", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--split", help="under mpiexec, the ranks along each axis")
     parser.add_argument("--seconds", type=float, default=3.0, help="about how long to measure")
     parser.add_argument("--peer-seconds", type=float, help="a peer's time for the same trajectory")
     parser.add_argument("--floors", action="store_true", help="measure bandwidth and arithmetic")
     options = parser.parse_args()
 
+    ranks = ranks_of()
     shape, group = [int(n) for n in options.shape.split("x")], parse_group(options.group)
     theory = gh.GaugeTheory(shape, group, action_named(options.action, group))
-    device = open_device(options.device, options.threads)
+    device = open_device(options.device, options.threads, ranks)
     method = gh.HeatBath() if options.heat_bath else METHOD
     common = {"chains": options.chains, "seed": 1, "method": method, "device": device}
+    common["split"] = options.split and [int(n) for n in options.split.split("x")]
     trial = gh.sample(theory, draws=2, warmup=2, **common)
     if options.flow:
         seconds = flow_seconds(theory, trial.final, device, options.flow, options.seconds)
     else:
-        draws = max(round(options.seconds / trial.seconds[-1]), 3)
+        draws = ranks.first(max(round(options.seconds / trial.seconds[-1]), 3))
         seconds = gh.sample(theory, draws=draws, warmup=2, init=trial.final, **common).seconds
 
     forces = 1 if options.flow or options.heat_bath else 21
@@ -104,10 +108,13 @@ def main():
     )
     line = f"{group} {what} {options.shape}, chains {options.chains}, {options.device}"
     line += f", threads {options.threads}" if options.threads else ""
+    line += f", ranks {ranks.size}" if ranks.size > 1 else ""
     line += f": best {seconds.min() * unit:.3g} ns, median {np.median(seconds) * unit:.3g} ns"
     if options.peer_seconds:
         ratio = options.peer_seconds / seconds.min()
         line += f"; peer {options.peer_seconds * unit:.3g} ns, {ratio:.2f} times ours"
+    if ranks.rank:
+        return
     print(line)
     if options.floors:
         bandwidth, rate = floors(device)

@@ -19,6 +19,7 @@ from gaugehmc.lattice.gauge.theory import GaugeTheory
 from gaugehmc.lattice.gauge.tools import action_and_force, measure, smear
 from gaugehmc.lattice.scalar import Phi4
 from gaugehmc.lattice.site_field import FieldTheory
+from gaugehmc.parallel.launch import end_job_on_uncaught_errors as _end_job_on_uncaught_errors
 from gaugehmc.parallel.launch import rank
 from gaugehmc.reporting import report
 from gaugehmc.run import Run
@@ -81,3 +82,5 @@ __all__ = [
     "verify",
     "write_gauge",
 ]
+
+_end_job_on_uncaught_errors()

@@ -1,4 +1,4 @@
-"""Run under mpiexec with the names of some cases. Each compares the ranks together with one alone."""
+"""Run under mpiexec, with the names of cases. Each compares the ranks together with one alone."""
 
 import functools
 import sys

@@ -121,7 +121,7 @@ def test_a_source_of_any_size_is_solved_for(rng):
     np.testing.assert_array_equal(dirac.solve(0 * psi), 0)
 
 
-def test_an_operator_too_singular_for_float32_is_finished_in_float64(rng):
+def test_a_nearly_singular_operator_is_solved_as_far_as_float64_allows(rng):
     links, near = rough_links(U1(), (8, 8), rng, 0.3), 1 + 3e-6
     # A uniform flux gives the hopping term a real eigenvalue.
     x, t = np.indices((8, 8))
@@ -131,7 +131,7 @@ def test_an_operator_too_singular_for_float32_is_finished_in_float64(rng):
     mass = hopping.real[np.abs(hopping.imag) < 1e-10].max() * near
     quarks, psi = gh.WilsonFermions(0.5 / mass), spinors(links, rng)
     assert np.linalg.cond(dirac_matrix(links, quarks.kappa).toarray()) > 1e5
-    solution = gh.Dirac(links, quarks).solve(psi, tolerance=1e-9)
+    solution = gh.Dirac(links, quarks).solve(psi)
     np.testing.assert_allclose(by_matrix(links, quarks, solution), psi, atol=1e-4)
 
 

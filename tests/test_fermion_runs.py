@@ -164,7 +164,7 @@ def test_a_trajectory_on_a_gpu_is_that_of_the_cpu(cuda):
     np.testing.assert_allclose(*(x.correlators["pion"] for x in (gpu, cpu)), rtol=1e-5)
 
 
-def test_a_trajectory_whose_solve_fails_is_rejected_and_reported():
+def test_a_run_whose_solves_keep_failing_is_stopped():
     def run(most):
         theory = schwinger(
             gh.WilsonFermions(0.24, solver=gh.Solver(max_iterations=most)), shape=(8, 8)
@@ -180,9 +180,9 @@ def test_a_trajectory_whose_solve_fails_is_rejected_and_reported():
 def test_a_solve_that_fails_once_costs_only_its_own_trajectory(monkeypatch):
     refine, calls = Inverter._refine, iter(range(10**6))
 
-    def starved(self, rho, b, goal, *args):
-        # No residual can meet the first chain's goal, in the third solve.
-        refine(self, rho, b, goal * [1e-40 if next(calls) == 2 else 1, 1], *args)
+    def starved(self, rho, b, goal, r, residual, spent):
+        # In the third solve, the first chain has no iterations left.
+        refine(self, rho, b, goal, r, residual, np.add(spent, [10**6 * (next(calls) == 2), 0]))
 
     options = {"draws": 3, "warmup": 0, "chains": 2, "seed": 1, "method": METHOD}
     theory = schwinger(gh.WilsonFermions(0.2))

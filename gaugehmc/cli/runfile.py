@@ -74,7 +74,9 @@ def _explain(error: ValidationError) -> str:
     key = ".".join(parts)
     if problem["type"] == "extra_forbidden":
         misplaced = [other for other in known if other.split(".")[-1] == parts[-1]]
-        hint = f"did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, known)
+        # In a table within a table, a near miss is likelier than a key from elsewhere.
+        is_misplaced = misplaced and len(parts) <= 2
+        hint = f"did you mean {misplaced[0]!r}?" if is_misplaced else suggestion(key, known)
         return f"unknown key {key!r}: {hint}"
     # Beyond the key, a location names a member of a union.
     key = max((other for other in known if f"{key}.".startswith(f"{other}.")), key=len)

@@ -29,6 +29,9 @@ _SINGLE_SHIFTED_GAIN = 1e-12
 _MARGIN = 0.9
 _STALLED = 0.5
 _STRAYED = 4.0
+_HIGHEST_FLOOR = 1e-14
+
+_ROUNDING = 1e-15
 
 
 def clear(x: Array) -> tuple[Array, Array]:
@@ -151,10 +154,19 @@ class Inverter:
                 beta = np.where(excess < _STRAYED, progress.beta * excess / np.sqrt(gain), 0.0)
                 pending &= (residual > goal) & (gain < _STALLED) & (spent < limit)
         self.iterations += spent - before
+        if (residual > goal).any():
+            goal = np.fmax(goal, self._rounding_floor(rho, b))
         if (unsolved := ~(residual <= goal)).any():
             self.failed |= unsolved & np.isfinite(residual)
             for field in (self.x, self.image):
                 self.board.combine(field, np.where(unsolved, np.nan, 0.0), b)
+
+    def _rounding_floor(self, rho: float, b: Field) -> Array:
+        """Near a zero mode x is large, and rounding it leaves a residual of about ε|W|²|x|."""
+        mass, csw, mu = self.operator.couplings
+        size = mass + self.board.lattice.dimensions**2 / mass + abs(csw) + abs(mu) + rho
+        floor = (_ROUNDING * size**2) ** 2 * self._norm_of(self.x)
+        return np.minimum(floor, _HIGHEST_FLOOR * self._norm_of(b))
 
     def solve_each(
         self,

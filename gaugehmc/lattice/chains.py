@@ -122,8 +122,8 @@ class LatticeChains:
             if self._failures.max() >= _MOST_FAILURES_IN_A_ROW:
                 raise InputError(
                     f"the fermion solver did not converge in {_MOST_FAILURES_IN_A_ROW} "
-                    "trajectories in a row: raise its max_iterations, or take heavier quarks or a "
-                    "looser tolerance"
+                    "trajectories in a row: raise its max_iterations or take heavier quarks, and "
+                    "see that any spectrum that you gave covers the singular values"
                 )
         self.latest_update = first
         return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))

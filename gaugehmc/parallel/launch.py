@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import os
+import signal
 import sys
+import time
 from types import TracebackType
 from typing import Any
 
@@ -20,6 +23,8 @@ _LAUNCHERS = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_HEAD_START_SECONDS = 4
+_usual_report = sys.excepthook
 _WAY_OUT = "or set GAUGEHMC_MPI=0 for each process to work by itself"
 
 
@@ -27,20 +32,42 @@ def _is_off() -> bool:
     return os.environ.get("GAUGEHMC_MPI", "").strip() == "0"
 
 
+def _from_launcher() -> tuple[int, int] | None:
+    for names in () if _is_off() else _LAUNCHERS:
+        own_rank, size = (os.environ.get(name, "") for name in names)
+        if own_rank.isdecimal() and size.isdecimal():
+            return int(own_rank), int(size)
+    return None
+
+
 def launched() -> tuple[int, int]:
-    """The rank and the size, as the launcher or a running MPI has them. It is never collective."""
-    if _is_off():
-        return 0, 1
-    for rank, size in _LAUNCHERS:
-        if os.environ.get(size, "").isdecimal() and os.environ.get(rank, "").isdecimal():
-            return int(os.environ[rank]), int(os.environ[size])
+    """The rank and the size, as the launcher or a running MPI has them."""
+    if found := _from_launcher():
+        return found
     # These launchers do not say how many processes there are.
-    if "mpi4py.MPI" in sys.modules or {"PMIX_RANK", "PALS_RANKID"} & os.environ.keys():
-        comm = _mpi(
-            int(os.environ.get("PMIX_RANK") or os.environ.get("PALS_RANKID") or 0)
-        ).COMM_WORLD
+    own_rank = os.environ.get("PMIX_RANK") or os.environ.get("PALS_RANKID")
+    if not _is_off() and (own_rank or "mpi4py.MPI" in sys.modules):
+        comm = _mpi(int(own_rank or 0)).COMM_WORLD
         return comm.rank, comm.size
     return 0, 1
+
+
+def end_job_on_uncaught_errors() -> None:
+    """Until the ranks have met. A launcher may let the others wait for a rank that never comes."""
+    own_rank, size = _from_launcher() or (0, 1)
+    if size > 1 and hasattr(signal, "alarm") and importlib.util.find_spec("mpi4py"):
+
+        def report_and_end(*error: Any) -> None:
+            # If all have failed, rank 0 speaks and ends the job first.
+            time.sleep(_HEAD_START_SECONDS * bool(own_rank))
+            _usual_report(*error)
+            sys.stderr.flush()
+            # Starting MPI waits for the others, but tells the launcher that this end matters.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_HEAD_START_SECONDS // 2)
+            _mpi(own_rank).COMM_WORLD.Abort(1)
+
+        sys.excepthook = report_and_end
 
 
 def rank() -> int:
@@ -80,11 +107,11 @@ def _world() -> Ranks:
             f"{size} processes were started, but MPI joins {comm.size}: start them with the "
             "mpiexec of the MPI that mpi4py uses",
         )
-    ranks, report = MpiRanks(comm), sys.excepthook
+    ranks = MpiRanks(comm)
 
     def report_once(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
         ranks.end_unless_shared(error)
-        ranks.on_first(lambda: report(kind, error, trace))
+        ranks.on_first(lambda: _usual_report(kind, error, trace))
 
     sys.excepthook = report_once
     return ranks

@@ -78,6 +78,10 @@ class Ranks:
         """An error that only some ranks meet ends the job, since the others would wait for ever."""
         yield
 
+    def wait(self) -> None:
+        """Until all are here."""
+        self.gathered(None)
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does it, and all have its result or its error."""
         result: Any = None
@@ -158,8 +162,9 @@ class MpiRanks(Ranks):
     def guarded(self) -> Iterator[None]:
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
-            self.end_unless_shared(error)
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code:
+                self.end_unless_shared(error)
             raise
 
     def end_unless_shared(self, error: BaseException) -> None:

@@ -220,9 +220,14 @@ def _moves(scheme: Scheme, terms: tuple[int, ...], size: Any) -> Iterator[Any]:
 def schedule(scheme: Scheme, terms: int) -> Schedule:
     """Flatten a scheme. Kicks with no drift between them share one evaluation of each force."""
     if scheme.least_terms > terms:
+        if scheme.least_terms > scheme.depth:
+            raise InputError(
+                f"the integrator's time scales take at least {scheme.least_terms} terms, "
+                f"and there are {terms}"
+            )
         raise InputError(
             f"the integrator has {scheme.depth} time scales, so the potential must be a list of "
-            f"at least {scheme.least_terms} terms, slowest first; it has {terms}"
+            f"at least {scheme.depth} terms, slowest first; it has {terms}"
         )
     stages = []
     weights: dict[tuple[Any, ...], Any] = {}

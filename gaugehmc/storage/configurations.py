@@ -55,11 +55,10 @@ class Archive:
         with directory.writing(self._out):
             for folder in (self._out / FOLDER, drafts):
                 ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
-            own = list(rows_of(states))
-            with ranks.agreeing():
-                for chain, state in own:
-                    name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}"
-                    self._save_one(drafts / name, mapped(records, state), trajectory)
+            for chain, state in rows_of(states):
+                name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}"
+                self._save_one(drafts / name, mapped(records, state), trajectory)
+            ranks.wait()
             ranks.on_first(lambda: shutil.rmtree(drafts))
 
     def _save_one(self, stem: Path, state: Array, trajectory: int) -> None:

@@ -1,0 +1,296 @@
+"""Jobs of several processes, under a real MPI. The cases that compare chains are in `mpi_cases`."""
+
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gaugehmc as gh
+from gaugehmc.parallel.domain import divide
+from manifolds import SU
+
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+needs_mpi = pytest.mark.skipif(
+    not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpiexec and mpi4py"
+)
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """(ranks, arguments of Python) ↦ the process of mpiexec, in the test's own directory."""
+    monkeypatch.chdir(tmp_path)
+    # There may be more ranks than cores, and then they must not spin while they wait.
+    monkeypatch.setenv("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    started = []
+
+    def start(ranks, *arguments):
+        command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def ended(process, seconds=400):
+    output, errors = process.communicate(timeout=seconds)
+    return process.returncode, output, errors
+
+
+OTHERS = "own_actions measurements uneven_parts scalars chains"
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, "gauge resuming refusals"),
+        pytest.param(2, f"{OTHERS} files operator fermions", marks=slow),
+        pytest.param(4, "gauge resuming refusals files quarks_in_four_dimensions", marks=slow),
+        pytest.param(4, f"{OTHERS} fermions", marks=slow),
+        pytest.param(16, "all_four_directions", marks=slow),
+        pytest.param(2, "gpus", marks=slow),
+        pytest.param(2, "cards", marks=pytest.mark.gpu),
+    ],
+)
+def test_ranks_together_give_what_one_gives_bit_for_bit(ranks, cases, job):
+    status, output, errors = ended(
+        job(ranks, Path(__file__).with_name("mpi_cases.py"), *cases.split())
+    )
+    assert status == 0, errors
+    assert output.splitlines() == [f"passed {case}" for case in cases.split()]
+
+
+def command_line(trajectories, *more):
+    settings = ["lattice.shape=4x6x2", "lattice.group=SU2", "hmc.warmup=2"]
+    settings.append(f"hmc.trajectories={trajectories}")
+    return ["run", "--out", "out", *(word for x in settings for word in ("--set", x)), *more]
+
+
+def unbroken(draws):
+    theory = gh.GaugeTheory((4, 6, 2), SU(2), gh.Wilson(6.0))
+    return gh.sample(theory, draws=draws, warmup=2, seed=1, method=gh.HMC(length=1.0, jitter=0.0))
+
+
+def assert_is_unbroken(run):
+    expected = unbroken(len(run.seconds))
+    np.testing.assert_array_equal(run.final, expected.final)
+    np.testing.assert_array_equal(run.stats["delta_h"], expected.stats["delta_h"])
+
+
+@needs_mpi
+def test_the_command_line_runs_once_and_speaks_once(job):
+    status, output, errors = ended(job(2, "-m", "gaugehmc", *command_line(5, "--split", "1x2x1")))
+    assert status == 0, errors
+    assert (output.count("acceptance"), errors.count("stored in out")) == (1, 1)
+    assert_is_unbroken(gh.load("out"))
+
+
+@needs_mpi
+@slow
+def test_the_other_commands_work_under_mpiexec(job, command):
+    command(*command_line(5))
+    for arguments in (["measure", "out", "--json"], ["summary", "out", "--json"], ["init"]):
+        assert ended(job(2, "-m", "gaugehmc", *arguments))[:2] == command(*arguments)[:2]
+    assert ended(job(2, "-m", "gaugehmc", "report", "out"))[:2] == (0, "out/report.html\n")
+    assert ended(job(4, "-m", "gaugehmc", "convert", "out", "shared", "--format", "nersc"))[0] == 0
+    command("convert", "out", "alone", "--format", "nersc")
+    assert Path("shared").read_bytes() == Path("alone").read_bytes()
+
+
+@needs_mpi
+def test_bad_input_gives_one_message(job):
+    status, output, errors = ended(job(2, "-m", "gaugehmc", "run", "--set", "lattice.shape=3x5"))
+    assert (status, output) == (2, "")
+    assert errors.splitlines() == [
+        "gaugehmc: 2 ranks cannot share 1 chain on the lattice 3x5: "
+        "the nearest counts that can are 1, 3, 5, 15"
+    ]
+
+
+def patched(patch, *arguments):
+    """The command line, after some Python."""
+    return (
+        "-c",
+        f"import os, sys, gaugehmc as gh, gaugehmc.cli\n{patch}\ngaugehmc.cli.main()",
+        *arguments,
+    )
+
+
+@needs_mpi
+def test_without_mpi4py_a_job_says_so_and_runs_nothing(job):
+    status, output, errors = ended(
+        job(3, *patched("sys.modules['mpi4py'] = None", *command_line(5)))
+    )
+    assert (status, output, errors.count("extra 'mpi'")) == (2, "", 1)
+    assert not Path("out").exists()
+
+
+def test_processes_that_mpi_does_not_join_are_refused_unless_that_is_wanted(monkeypatch, command):
+    world = types.SimpleNamespace(COMM_WORLD=types.SimpleNamespace(rank=0, size=1))
+    monkeypatch.setitem(sys.modules, "mpi4py", types.SimpleNamespace(MPI=world))
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    status, _, errors = command("init")
+    assert status == 2
+    assert "8 processes were started, but MPI joins 1" in errors
+    monkeypatch.setenv("GAUGEHMC_MPI", "0")
+    assert command("init")[0] == 0
+
+
+def test_one_process_does_not_import_mpi():
+    code = "import sys, gaugehmc as gh; gh.sample(gh.Phi4((2,), 1, 1), draws=1, warmup=0)"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'mpi4py' not in sys.modules"], check=True
+    )
+
+
+IN_A_CHECKPOINT = """
+from gaugehmc.parallel.files import SharedFile
+write = SharedFile.write_at
+def half(self, position, data):
+    write(self, position, bytes(data)[: len(bytes(data)) // 2])
+    self._file.flush()
+    {}
+if gh.rank() == 1:
+    SharedFile.write_at = half
+"""
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("accident", "words"),
+    [
+        ("os.kill(os.getpid(), 9)", ""),
+        pytest.param(
+            "self.error = OSError(28, 'No space left')", "cannot write in out: No space", marks=slow
+        ),
+    ],
+    ids=["killed", "full disk"],
+)
+def test_a_rank_that_is_lost_in_a_checkpoint_damages_nothing(accident, words, job, command):
+    command(*command_line(3))
+    status, _, errors = ended(job(2, *patched(IN_A_CHECKPOINT.format(accident), *command_line(6))))
+    assert status != 0
+    assert not words or errors.count(words) == 1
+    assert Path("out/state-8.npy").exists() != bool(words)
+    assert len(gh.load("out").seconds) == 3
+    assert_is_unbroken(gh.load("out"))
+    assert command(*command_line(9))[0] == 0
+    assert_is_unbroken(gh.load("out"))
+    assert [path.name for path in Path("out").glob("state*")] == ["state-11.npy"]
+
+
+SCRIPT = """
+import sys, gaugehmc as gh
+def sample():
+    gh.sample(gh.Phi4((4,), 1, 1), draws=2, warmup=0, chains=4, observables=dict(x=look))
+def fail():
+    if gh.rank() in {ranks}:
+        raise {error}
+def look(phi):
+    {within}
+    return 0.0
+{before}
+sample()
+{between}
+sample()
+"""
+
+
+@needs_mpi
+@slow
+@pytest.mark.parametrize(
+    ("when", "ranks", "error"),
+    [
+        ("within", (1, 2), "KeyError('mishap')"),
+        ("within", (2,), "SystemExit('mishap')"),
+        ("before", (1,), "KeyError('mishap')"),
+        ("before", (0, 1, 2, 3), "KeyError('mishap')"),
+        ("between", (3,), "KeyError('mishap')"),
+        ("between", (0, 1, 2, 3), "KeyError('mishap')"),
+    ],
+)
+def test_an_error_on_any_rank_ends_the_job_with_one_message(when, ranks, error, job):
+    places = dict.fromkeys(("before", "within", "between"), "") | {when: "fail()"}
+    script = SCRIPT.format(ranks=ranks, error=error, **places)
+    status, _, errors = ended(job(4, "-c", script), seconds=60)
+    assert status != 0
+    assert errors.count("mishap") == 1, errors
+
+
+@needs_mpi
+@slow
+def test_a_signal_to_one_rank_makes_all_save_and_stop(job):
+    note = "open(f'pid{gh.rank()}', 'w').write(str(os.getpid()))"
+    process = job(2, *patched(note, *command_line(10**6)))
+    for line in process.stderr:
+        if line.startswith("sampling"):
+            break
+    time.sleep(0.2)
+    os.kill(int(Path("pid1").read_text()), signal.SIGTERM)
+    status, _, errors = ended(process, seconds=60)
+    assert (status, errors.count("interrupted")) == (143, 1)
+    assert json.loads(Path("out/manifest.json").read_text())["trajectories"] > 0
+    assert_is_unbroken(gh.load("out"))
+
+
+@needs_mpi
+def test_ranks_that_share_cores_share_them_out(job):
+    script = """
+import os
+from gaugehmc.parallel.launch import rank, ranks_of
+os.sched_getaffinity = lambda pid: [set(range(8)), set(range(8)), {8, 9, 10}][rank()]
+threads = ranks_of().gathered(ranks_of().node.threads)
+assert threads == [4, 4, 3], threads
+"""
+    status, _, errors = ended(job(3, "-c", script))
+    assert status == 0, errors
+
+
+def ranks_of_size(size):
+    return types.SimpleNamespace(size=size, rank=size - 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "chains", "shape", "split"),
+    [
+        (2, 1, (16, 16, 16, 16), (1, 2, 1, 1, 1)),
+        (4, 1, (8, 8, 8, 64), (1, 1, 1, 1, 4)),
+        (8, 4, (6, 6), (4, 2, 1)),
+        (6, 9, (4, 5), (3, 2, 1)),
+        (2, 1, (6, 4), (1, 1, 2)),
+    ],
+)
+def test_chains_are_spread_first_and_then_the_surface_is_least(size, chains, shape, split):
+    assert divide(ranks_of_size(size), chains, shape).split == split
+
+
+@given(st.integers(1, 40), st.integers(1, 6), st.lists(st.integers(1, 6), min_size=1, max_size=4))
+def test_a_count_of_ranks_is_refused_only_with_counts_that_work(size, chains, halves):
+    shape = [2 * n for n in halves]
+    try:
+        counts = [size]
+        divide(ranks_of_size(size), chains, shape, multiple=2)
+    except gh.InputError as error:
+        assert chains * np.prod(halves) % size
+        counts = list(map(int, str(error).rpartition(" are ")[2].split(",")))
+    for count in counts:
+        domain = divide(ranks_of_size(count), chains, shape, multiple=2)
+        assert np.prod(domain.local) * count == chains * np.prod(shape)
+        assert not any(n % 2 for n in domain.local[1:])
+        assert [cut.stop for cut in domain.box] == [chains, *shape]

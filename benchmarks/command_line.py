@@ -1,4 +1,7 @@
-"""Measure `gaugehmc run` from outside: start-up from a cold cache, speed, and peak memory."""
+"""Measure `gaugehmc run` from outside: start-up from a cold cache, speed, and peak memory.
+
+Given numbers of ranks, it measures the peak memory of a rank under mpiexec instead.
+"""
 
 import json
 import os
@@ -31,6 +34,42 @@ def run(cache, *settings):
     return first, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), summary
 
 
+def peak_of_a_rank(ranks, *arguments):
+    """In bytes, of the largest."""
+    process = subprocess.Popen(
+        ["mpiexec", "-n", ranks, *COMMAND, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    )
+    errors = process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(errors.decode())
+    return usage.ru_maxrss * 1024
+
+
+def memory_by_ranks(counts):
+    settings = ["lattice.shape=32x32x32x32", "hmc.warmup=1", "hmc.steps=1", "hmc.length=0.1"]
+    settings += ["save.every=1", "save.format=ildg"]
+    for ranks in counts:
+        with tempfile.TemporaryDirectory() as out:
+            run = ["run", "--out", out, *(f"--set={text}" for text in settings)]
+            commands = {
+                "run": [*run, "--set=hmc.trajectories=1"],
+                "resumed": [*run, "--set=hmc.trajectories=2"],
+                "convert": [
+                    "convert",
+                    f"{out}/configurations/00000001.ildg",
+                    f"{out}/x",
+                    "--format=openqcd",
+                ],
+            }
+            peaks = (
+                f"{name} {peak_of_a_rank(ranks, *x) / 1e6:.0f} MB" for name, x in commands.items()
+            )
+            print(f"SU(3) 32^4 on {ranks} ranks: {', '.join(peaks)}")
+
+
 def main():
     short = ["hmc.warmup=1", "hmc.trajectories=1"]
     for group, beta in (("SU(3)", 6.0), ("SU(8)", 45.0)):
@@ -54,4 +93,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        memory_by_ranks(sys.argv[1:])
+    else:
+        main()

@@ -10,6 +10,7 @@ from fermion_formulas import rough_links, spinors
 from mpi4py import MPI
 
 import gaugehmc as gh
+from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.parallel.spread import whole
 from manifolds import SO, SU, U1, Euclidean, Sphere
 
@@ -240,6 +241,13 @@ def gpus(is_emulated=True):
         transit.mpi_takes_gpu_memory = lambda is_aware=is_aware: is_aware
         assert_same(gh.sample(theory, **options), alone)
     assert not is_emulated or chosen == [gh.rank() % 2] * 2
+
+
+def apart():
+    """From here on the ranks seem to be on two machines, and send messages between those."""
+    ranks = ranks_of(WORLD)
+    ranks.__dict__.update(_machine=WORLD.Split(2 * WORLD.rank // SIZE))
+    gh.sample = functools.partial(gh.sample, comm=WORLD)
 
 
 def cards():

@@ -58,10 +58,10 @@ OTHERS = "own_actions measurements uneven_parts scalars chains"
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (2, "gauge resuming refusals"),
+        (2, "gauge resuming refusals apart gauge"),
         pytest.param(2, f"{OTHERS} files operator fermions", marks=slow),
         pytest.param(4, "gauge resuming refusals files quarks_in_four_dimensions", marks=slow),
-        pytest.param(4, f"{OTHERS} fermions", marks=slow),
+        pytest.param(4, f"apart {OTHERS} fermions", marks=slow),
         pytest.param(16, "all_four_directions", marks=slow),
         pytest.param(2, "gpus", marks=slow),
         pytest.param(2, "cards", marks=pytest.mark.gpu),

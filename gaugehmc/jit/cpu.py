@@ -18,9 +18,10 @@ from gaugehmc.jit.kernel import Kernel, trace_kernel
 from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
 from gaugehmc.jit.stencil import Stencil
-from gaugehmc.jit.threads import HEADER_WORDS, Team
+from gaugehmc.jit.threads import HEADER_WORDS, Team, meeting_launch
 from gaugehmc.jit.vector_lowering import VectorLowering
 from gaugehmc.parallel.ranks import own_cores
+from manifolds.tracing import Array
 from manifolds.tracing.graph import Kind
 
 # Work is counted in vector operations, of which a core does a few in a nanosecond.
@@ -53,7 +54,7 @@ class Cpu(HostMemory):
         """While recording: the launches before each call, and that call."""
 
     def flush(self) -> None:
-        if not self._queue:
+        if not self._queue or self._script is not None:
             return
         queue, owners, work, blocks = self._taken()
         cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + len(queue) * _WORK_TO_SHARE_A_LAUNCH
@@ -90,6 +91,11 @@ class Cpu(HostMemory):
 
         return repeat
 
+    def meeting(self, own: Array, step: int, others: Sequence[Array]) -> Callable[[], None]:
+        """A launch that adds to a counter in shared memory, and waits for others to reach it."""
+        packed = meeting_launch(own.ctypes.data, step, [x.ctypes.data for x in others])
+        return lambda: self._enqueue([packed], None, 1, 1)
+
     def _taken(self) -> tuple[list[bytes], list[Any], int, int]:
         taken = self._queue, self._owners, self._work, self._most_blocks
         self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
@@ -102,7 +108,7 @@ class Cpu(HostMemory):
         if blocks > self._most_blocks:
             self._most_blocks = blocks
         is_full = self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES
-        if is_full and self._script is None:
+        if is_full:
             self.flush()
 
     def for_chains(self, chains: int) -> Cpu:

@@ -70,16 +70,7 @@ class Sweep:
             return bound(local, layout.neighbours(local.columns, self._blocks))
         halo = Halo(grid, stencil, fields, self._blocks)
         interior = bound(local, layout.neighbours(local.columns, halo.interior))
-        outer, transit = bound(stencil, halo.outer), halo.transit
-
-        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
-            given = halo.packed(given)
-            device.between(transit.start)
-            interior(given, parameters, rows)
-            device.between(transit.finish)
-            outer(given, parameters, rows)
-
-        return launch
+        return halo.around(interior, bound(stencil, halo.outer))
 
 
 class Grid:
@@ -101,7 +92,6 @@ class Grid:
         self.domain = domain or Domain((chains, *shape))
         (own_chains, *own_shape), split = self.domain.local, self.domain.split[1:]
         self.layout = Layout(own_chains, own_shape, device.lanes, split)
-        self._pool: dict[Hashable, Buffer] = {}
         self.programs: dict[Hashable, Program] = {}
         self._buffers: list[Buffer] = []
         self._shared: dict[str, Buffer] = {}
@@ -131,15 +121,6 @@ class Grid:
         if shared:
             self._shared[shared] = buffer
         return Field(codecs, buffer, self.layout)
-
-    def pooled(self, codec: Codec, purpose: Hashable) -> Field:
-        """Memory that is taken at once, and that any other field for this purpose may overwrite."""
-        key, size = (purpose, codec.dtype), self.layout.slots * codec.size
-        if key not in self._pool or self._pool[key].size < size:
-            self._pool[key] = Buffer(self.device.zeros, codec.dtype)
-        field = Field([codec], self._pool[key], self.layout)
-        field.buffer.first(0)
-        return field
 
     def check_memory(self) -> None:
         """Refuse, before they are used, fields that will not fit."""

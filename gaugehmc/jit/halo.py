@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gaugehmc.jit.fields import Codec, Field
+from gaugehmc.jit.device import Launch
+from gaugehmc.jit.fields import Buffer, Codec, Field
 from gaugehmc.jit.layout import HALO, Layout, Listed, Neighbours, Reach, joined
 from gaugehmc.jit.stencil import At, Row, Stencil
 from gaugehmc.jit.transit import Transit
-from gaugehmc.parallel.ranks import Message
 from manifolds.tracing import Array
 
 if TYPE_CHECKING:
@@ -58,14 +58,19 @@ class _FieldHalo:
     """Of one field, which is seen as units of numbers that all its elements are made of."""
 
     def __init__(
-        self, grid: Grid, field: Field, number: int, reads: Mapping[At, tuple[Array, Array]]
-    ):
+        self,
+        grid: Grid,
+        field: Field,
+        transit: Transit,
+        number: int,
+        reads: Mapping[At, tuple[Array, Array]],
+    ) -> None:
         """`reads` gives the slots and the boxes that each place needs. Its slots are redirected."""
         lanes, dtype = field.layout.lanes, field.codecs[0].dtype
         unit = math.gcd(*(codec.size for codec in field.codecs))
         self._codec, units = Codec(unit, dtype=dtype), field.numbers // unit
-        tables: list[Array] = []
-        ends: dict[int, int] = {}
+        tables: dict[int, list[Array]] = {}
+        first = 0
         for box in np.unique(np.concatenate([boxes[boxes > 0] for _, boxes in reads.values()])):
             for element in sorted({at.element for at in reads}):
                 users = [(s, b == box) for at, (s, b) in reads.items() if at.element == element]
@@ -73,37 +78,37 @@ class _FieldHalo:
                 if not len(needed):
                     continue
                 blocks, place_of = _arranged(needed, lanes)
-                size, first = field.codecs[element].size, unit * sum(map(len, tables))
+                size = field.codecs[element].size
                 for slots, where in users:
                     block, lane = np.divmod(place_of(slots[where]), lanes)
                     slots[where] = HALO + (first + block * size) * lanes + lane
                 block, lane = np.divmod(blocks[:, None], lanes)
                 own = (field.starts[element] + np.arange(0, size, unit)[:, None]) // unit
-                tables.append(((block * units + own) * lanes + lane).reshape(-1, lanes))
-            ends[int(box)] = sum(map(len, tables))
+                table = ((block * units + own) * lanes + lane).reshape(-1, lanes)
+                tables.setdefault(int(box), []).append(table)
+                first += len(blocks) * size
         self._as_units = Listed(field.layout.blocks * units, lanes)
-        table = np.concatenate(tables)
-        packed = grid.on(Listed(len(table), lanes, table))
-        self._pack = packed.sweep(Stencil(pack, [Row([At("field")], [At("packed")])]))
-        self._outgoing, self.incoming = (
-            packed.pooled(self._codec, (x, number)) for x in ("out", "in")
+        listed = {box: np.concatenate(own) for box, own in tables.items()}
+        incoming, destinations = transit.channel(
+            number, dtype, {box: x.size * unit for box, x in listed.items()}
         )
-        self.ranges = {
-            box: slice(start, end)
-            for (box, end), start in zip(ends.items(), [0, *ends.values()], strict=False)
-        }
+        self.incoming, self._packings = self._over(incoming), []
+        for table, memory in zip(listed.values(), destinations, strict=True):
+            packed = self._over(memory, table)
+            sweep = grid.on(packed.layout).sweep(
+                Stencil(pack, [Row([At("field")], [At("packed")])])
+            )
+            self._packings.append((sweep, packed))
+
+    def _over(self, memory: Array, table: Array = None) -> Field:
+        codec, lanes = self._codec, self._as_units.lanes
+        layout = Listed(len(memory) // (codec.size * lanes), lanes, table)
+        return Field([codec], Buffer(lambda *_: memory, codec.dtype), layout)
 
     def pack(self, field: Field) -> None:
         units = Field([self._codec], field.buffer, self._as_units)
-        self._pack(field=units, packed=self._outgoing)
-
-    def messages(self, grid: Grid) -> tuple[list[Message], list[Message]]:
-        sites, sends, receives = grid.domain.inner, [], []
-        for box, blocks in self.ranges.items():
-            steps = np.array(np.unravel_index(box, sites.split))
-            sends.append(Message(sites.rank_at(-steps), self._outgoing.array[blocks]))
-            receives.append(Message(sites.rank_at(steps), self.incoming.array[blocks]))
-        return sends, receives
+        for sweep, packed in self._packings:
+            sweep(field=units, packed=packed)
 
 
 class Halo:
@@ -128,11 +133,14 @@ class Halo:
             )
             for at in places
         }
-        self._halos = {}
-        for number, name in enumerate(self._names):
+        self._halos: dict[str, _FieldHalo] = {}
+        self._transit = Transit(grid.device, grid.domain.inner, grid.once(Transit, dict))
+        for name in self._names:
             own = {at: x for at, x in reads.items() if at.field == name and x[1].any()}
             if own:
-                self._halos[name] = _FieldHalo(grid, fields[name], number, own)
+                self._halos[name] = _FieldHalo(
+                    grid, fields[name], self._transit, len(self._halos), own
+                )
 
         def column(key: Reach | At) -> Neighbours:
             if not isinstance(key, At):
@@ -141,15 +149,19 @@ class Halo:
             return found.of_blocks(wanted[outer])
 
         self.outer = joined(list(map(column, stencil.columns)))
-        messages = [halo.messages(grid) for halo in self._halos.values()]
-        sends, receives = ([x for own in messages for x in own[i]] for i in (0, 1))
-        self.transit = Transit(grid.device, grid.domain.inner.ranks, sends, receives)
 
-    def packed(self, given: Sequence[Field]) -> list[Field]:
-        """Launch the packing. Returns the fields, and then the halo of each or else itself."""
-        halos = list(given)
-        for i, name in enumerate(self._names):
-            if name in self._halos:
-                self._halos[name].pack(given[i])
-                halos[i] = self._halos[name].incoming
-        return [*given, *halos]
+    def around(self, interior: Launch, outer: Launch) -> Launch:
+        """The whole sweep. Its kernel takes the fields, then the halo of each or else itself."""
+
+        def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            named = dict(zip(self._names, given, strict=True))
+            halos = named | {name: halo.incoming for name, halo in self._halos.items()}
+            arguments = ([*given, *halos.values()], parameters, rows)
+
+            def pack_all() -> None:
+                for name, halo in self._halos.items():
+                    halo.pack(named[name])
+
+            self._transit.run(pack_all, lambda: interior(*arguments), lambda: outer(*arguments))
+
+        return launch

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -99,6 +100,53 @@ exit:
   ret void
 }
 """
+
+# Its arguments: the call that gives way, the own counter, the step, and a list that ends in null.
+_MEETING = """
+define void @meet(ptr %arguments, i64 %begin, i64 %end) {
+entry:
+  %yield = load ptr, ptr %arguments
+  %own.at = getelementptr i64, ptr %arguments, i64 1
+  %own = load ptr, ptr %own.at
+  %step.at = getelementptr i64, ptr %arguments, i64 2
+  %step = load i64, ptr %step.at
+  %before = atomicrmw add ptr %own, i64 %step acq_rel
+  %count = add i64 %before, %step
+  br label %next
+next:
+  %last = phi ptr [%step.at, %entry], [%other.at, %wait]
+  %other.at = getelementptr i64, ptr %last, i64 1
+  %other = load ptr, ptr %other.at
+  %is.end = icmp eq ptr %other, null
+  br i1 %is.end, label %exit, label %wait
+wait:
+  %spins = phi i64 [0, %next], [%spins.next, %spin], [0, %rest]
+  %seen = load atomic i64, ptr %other acquire, align 8
+  %reached = icmp sge i64 %seen, %count
+  br i1 %reached, label %next, label %spin
+spin:
+  %spins.next = add i64 %spins, 1
+  %patient = icmp slt i64 %spins, 2000
+  br i1 %patient, label %wait, label %rest
+rest:
+  call void %yield()
+  br label %wait
+exit:
+  ret void
+}
+"""
+
+
+@functools.cache
+def _meeting() -> NativeFunction:
+    return NativeFunction(_MEETING, "meet")
+
+
+def meeting_launch(own: int, step: int, others: Sequence[int]) -> bytes:
+    """Of one block, given the addresses of the counters."""
+    arguments = [_worker()[1].value, own, step, *others, 0]
+    words = [_meeting().address, 1, HEADER_WORDS + len(arguments), 1, *arguments]
+    return np.array(words, np.int64).tobytes()
 
 
 @functools.cache

@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from manifolds.tracing import Array
 
 T = TypeVar("T")
 
+_PAGE = 4096
 _PATIENCE_SECONDS = 5.0
 """How long a rank that has failed waits to see whether all the others fail too."""
 
@@ -29,6 +31,14 @@ def own_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def _shared_room() -> int:
+    """A container may have very little, and a process that writes beyond it is killed."""
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return 0
 
 
 class Node(NamedTuple):
@@ -98,18 +108,43 @@ class MpiRanks(Ranks):
         from mpi4py import MPI
 
         # Copies, so that no message of the user's, or of work that was cut short, is taken amiss.
-        self._mpi, self._comm, self._alarm = MPI, comm.Dup(), comm.Dup()
+        self._mpi: Any = MPI
+        self._comm, self._alarm = comm.Dup(), comm.Dup()
         self.rank, self.size = comm.rank, comm.size
+        self._shared: dict[Hashable, dict[int, Array]] = {}
         self._groups: dict[tuple[int, ...], Ranks] = {}
 
     @functools.cached_property
+    def _machine(self) -> Any:
+        return self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+
+    @functools.cached_property
     def node(self) -> Node:
-        local = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
-        cores = own_cores()
-        rivals = sum(not cores.isdisjoint(other) for other in local.allgather(cores))
-        node = Node(local.rank, local.size, max(len(cores) // rivals, 1))
-        local.Free()
-        return node
+        cores, machine = own_cores(), self._machine
+        rivals = sum(not cores.isdisjoint(other) for other in machine.allgather(cores))
+        return Node(machine.rank, machine.size, max(len(cores) // rivals, 1))
+
+    def shared(self, purpose: Hashable, size: int) -> dict[int, Array]:
+        """At least so many bytes for each rank on this machine, or none if there is no room.
+
+        They start as zeros, and last as long as the process. A purpose keeps its memory if it fits.
+        """
+        machine, kept = self._machine, self._shared.get(purpose)
+        if kept and len(kept[self.rank]) >= size:
+            return kept
+        # Growing by steps, so that what is left behind stays small.
+        size = max(_PAGE * -(-size // _PAGE), 2 * len(kept[self.rank]) if kept else 0)
+        if machine.size == 1 or min(machine.allgather(_shared_room())) < 4 * size * machine.size:
+            return {}
+        window = self._mpi.Win.Allocate_shared(size + _PAGE, comm=machine)
+        found = {}
+        for number, rank in enumerate(machine.allgather(self.rank)):
+            memory = np.frombuffer(window.Shared_query(number)[0], np.uint8)
+            found[rank] = memory[-memory.ctypes.data % _PAGE :][:size]
+        found[self.rank][:] = 0
+        machine.Barrier()
+        self._shared[purpose] = found
+        return found
 
     def gathered(self, value: T) -> list[T]:
         return self._comm.allgather(value)

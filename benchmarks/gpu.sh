@@ -24,6 +24,10 @@ for options in "--hopping --shape 32x32x32x32" "--hopping --single --shape 32x32
     # shellcheck disable=SC2086
     "$python" benchmarks/fermions.py --device cuda $options || status=1
 done
+cards=$(nvidia-smi --list-gpus | wc -l)
+if [ "$cards" -gt 1 ] && command -v mpiexec >/dev/null; then
+    mpiexec -n "$cards" "$python" benchmarks/trajectory.py --device cuda --shape 48x48x48x48 || status=1
+fi
 for method in hmc nuts; do
     "$python" benchmarks/samplers.py --device cuda --method $method --chains 1024 16384 || status=1
 done

@@ -127,7 +127,7 @@ class Cpu(HostMemory):
         # The one count misses the turns of loops, and the other what a function expands to.
         block_work = max(body.size, traced.body.operations.total()) + len(body.inputs)
         footprint = sum(fields[name].array.nbytes for name in stencil.field_names)
-        ir = kernel_ir(kernel, footprint > _CACHED_BYTES)
+        ir = kernel_ir(kernel, footprint > _CACHED_BYTES, self._team.size > 1 or kernel.has_halo)
         return functools.partial(self._bind, kernel, _load(ir), block_work)
 
     def _bind(

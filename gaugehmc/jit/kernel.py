@@ -30,8 +30,8 @@ class Operand:
     lanes: int
     """Those of its field's layout."""
     shifted: bool
-    is_repeated: bool
-    """Whether an earlier place reads the same element, at another neighbour, in every row."""
+    repeats: int
+    """How many earlier places read the same element, at other neighbours, in every row."""
 
     @property
     def kind(self) -> Kind:
@@ -99,7 +99,7 @@ def trace_kernel(
             np.dtype(spec(at).dtype),
             fields[at.field].layout.lanes,
             shifted,
-            shifted and elements(place) in map(elements, range(place)),
+            list(map(elements, range(place))).count(elements(place)) if shifted else 0,
         )
         for place, (at, shifted) in enumerate(zip(row.places, stencil.shifted, strict=True))
     ]

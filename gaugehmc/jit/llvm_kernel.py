@@ -27,8 +27,9 @@ ENTRY_POINT = "kernel"
 _CACHE_LINE = 64
 # The hardware keeps up with smaller operands by itself, and larger ones wait on arithmetic.
 _LEAST_PREFETCHED, _MOST_PREFETCHED_LINES = 3, 128
-# A row that reads more than this from the caches is held up by their bandwidth, not their latency.
+# A row that reads more than this from its own caches is held up by their bandwidth alone.
 _MOST_LINES_IN_CACHE = 256
+_MOST_SHARED_SIZE = 64
 _OPERATIONS_BETWEEN_PREFETCHES = 32
 
 
@@ -42,9 +43,11 @@ class _Line(NamedTuple):
 
 
 class _KernelEmitter(Emitter):
-    def __init__(self, module: Module, kernel: Kernel, exceeds_caches: bool) -> None:
+    def __init__(
+        self, module: Module, kernel: Kernel, exceeds_caches: bool, is_shared: bool
+    ) -> None:
         super().__init__(module)
-        self.kernel, self.exceeds_caches = kernel, exceeds_caches
+        self.kernel, self.exceeds_caches, self.is_shared = kernel, exceeds_caches, is_shared
         self._wanted: list[_Line] = []
         self._operations_left = 0
         position = itertools.count()
@@ -63,13 +66,16 @@ class _KernelEmitter(Emitter):
         return self.converted(word, SCALAR_TYPES[kind], self.type(kind, False))
 
     def _is_prefetched(self, place: int, operand: Operand) -> bool:
-        if operand.size < _LEAST_PREFETCHED or operand.lanes != self.lanes or operand.is_repeated:
+        """Of several neighbours in one field, the first two are the furthest away in memory."""
+        is_far = operand.repeats < 1 + self.is_shared
+        if operand.size < _LEAST_PREFETCHED or operand.lanes != self.lanes or not is_far:
             return False
         if self.exceeds_caches:
             return self._lines_of(operand) <= _MOST_PREFETCHED_LINES
         # Within the caches, the hardware follows a site's own operands as fast.
         is_scattered = operand.shifted or place >= len(self.kernel.reads)
-        return is_scattered and sum(map(self._lines_of, self.kernel.reads)) <= _MOST_LINES_IN_CACHE
+        is_light = sum(map(self._lines_of, self.kernel.reads)) <= _MOST_LINES_IN_CACHE
+        return is_scattered and (is_light or (self.is_shared and operand.size <= _MOST_SHARED_SIZE))
 
     def _lines_of(self, operand: Operand) -> int:
         return -(-operand.size * self.lanes * operand.dtype.itemsize // _CACHE_LINE)
@@ -176,9 +182,10 @@ class _KernelEmitter(Emitter):
         self.finish(f"void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end)")
 
 
-def kernel_ir(kernel: Kernel, exceeds_caches: bool = False) -> str:
+def kernel_ir(kernel: Kernel, exceeds_caches: bool, is_shared: bool) -> str:
+    """With `is_shared`, other cores write and read the same fields."""
     module = Module(kernel.lanes, kernel.is_single)
     for operand in {reorder_name(x): x for x in kernel.reads if x.shifted}.values():
         define_reorder(module, operand, kernel.has_halo)
-    _KernelEmitter(module, kernel, exceeds_caches).define()
+    _KernelEmitter(module, kernel, exceeds_caches, is_shared).define()
     return module.text()

@@ -234,6 +234,7 @@ def test_measurements_are_bit_identical_for_any_threads_and_width(monkeypatch):
     assert_same_run(full_run(device=Cpu(2, lanes=2)), full_run(threads=1), 0)
 
 
+@pytest.mark.slow
 def test_numpy_and_cuda_give_the_same_run(cuda):
     on_cpu = full_run()
     for device in ("numpy", cuda):

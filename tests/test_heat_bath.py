@@ -55,7 +55,8 @@ def test_over_relaxation_moves_a_link_and_keeps_its_action(group, rng):
 )
 def test_sites_that_share_a_loop_differ_in_colour(case):
     shape, offsets = case[0], [x for x in case[1] if np.mod(x, case[0]).any()]
-    colours = colouring(shape, offsets)
+    tile = colouring(shape, offsets)
+    colours = np.tile(tile, np.floor_divide(shape, tile.shape))
     assert colours.shape == tuple(shape)
     assert all((colours != plain.at(colours, offset)).all() for offset in offsets)
 

@@ -113,8 +113,8 @@ def test_a_wall_time_stops_a_run_before_it_is_up(unbroken, tmp_path, monkeypatch
     lengths = []
     while not (lengths and lengths[-1] == 400):
         began = clock.monotonic()
-        lengths.append(len(resume(tmp_path, wall_time=0.15).seconds))
-        assert clock.monotonic() - began < 0.15 + 0.002
+        lengths.append(len(resume(tmp_path, wall_time=0.075).seconds))
+        assert clock.monotonic() - began < 0.075 + 0.002
     assert lengths[0] == 0
     assert 4 < len(lengths) < 12
     np.testing.assert_equal(fingerprint(tmp_path), unbroken)

@@ -51,7 +51,7 @@ def ended(process, seconds=400):
     return process.returncode, output, errors
 
 
-OTHERS = "own_actions measurements uneven_parts scalars chains"
+OTHERS = "own_actions measurements uneven_parts scalars chains fermions"
 
 
 @needs_mpi
@@ -59,11 +59,10 @@ OTHERS = "own_actions measurements uneven_parts scalars chains"
     ("ranks", "cases"),
     [
         (2, "gauge resuming refusals apart gauge"),
-        pytest.param(2, f"{OTHERS} files operator fermions", marks=slow),
-        pytest.param(4, "gauge resuming refusals files quarks_in_four_dimensions", marks=slow),
-        pytest.param(4, f"apart {OTHERS} fermions", marks=slow),
+        pytest.param(2, "files operator fermions gpus", marks=slow),
+        pytest.param(4, "gauge resuming files quarks_in_four_dimensions", marks=slow),
+        pytest.param(4, f"apart {OTHERS}", marks=slow),
         pytest.param(16, "all_four_directions", marks=slow),
-        pytest.param(2, "gpus", marks=slow),
         pytest.param(2, "cards", marks=pytest.mark.gpu),
     ],
 )
@@ -197,6 +196,7 @@ def test_a_rank_that_is_lost_in_a_checkpoint_damages_nothing(accident, words, jo
 
 SCRIPT = """
 import sys, gaugehmc as gh
+gh.parallel.ranks._PATIENCE_SECONDS = 2.0
 def sample():
     gh.sample(gh.Phi4((4,), 1, 1), draws=2, warmup=0, chains=4, observables=dict(x=look))
 def fail():

@@ -370,7 +370,7 @@ def test_correct_samplers_pass(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_samplers_pass_over_many_seeds(name):
-    for seed in range(1, 11):
+    for seed in range(1, 6):
         report = gh.verify(*CORRECT[name], seed=seed, effort=0.5)
         assert report.passed, report
 

@@ -65,7 +65,8 @@ def main():
     parser.add_argument("--precision")
     parser.add_argument("--integrator", default="omf2")
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--start", help="a gauge file; left out, 100 heat-bath updates")
+    parser.add_argument("--start", help="a gauge file")
+    parser.add_argument("--thermalise", type=int, default=100, help="heat-bath updates, without one")
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--chains", type=int, default=1)
@@ -98,7 +99,7 @@ def main():
             theory,
             draws=options.draws,
             warmup=options.warmup,
-            thermalise=0 if options.start else 100,
+            thermalise=0 if options.start else options.thermalise,
             init=options.start,
             chains=options.chains,
             seed=1,

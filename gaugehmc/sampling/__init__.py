@@ -66,7 +66,8 @@ def sample(
         init: One state, or one for each chain. A lattice also takes "cold" (its default) or "hot",
             and a gauge theory the path of a gauge file or of a run directory.
         observables: Named functions that give a real number for one point or one whole field.
-        measure: For a gauge theory: names of observables, `Measure`, `WilsonLoops` and `Flow`.
+        measure: For a gauge theory: names of observables, `Measure`, `WilsonLoops`, `Flow`,
+            `Pion` and `Condensate`.
         thermalise: For a gauge theory: heat-bath updates before the warm-up.
         device: "cpu", "cuda", or "numpy", which compiles nothing and is slow.
         threads: Left out, all the cores that this process may use.

@@ -190,6 +190,19 @@ def resuming():
             assert Path("broken/configurations", path.name).read_bytes() == path.read_bytes()
 
 
+def moving_on():
+    """A run replaces its checkpoint after the first rank has come to read it."""
+    theory = gh.GaugeTheory((4, 8), U1(), gh.Wilson(1.0))
+    sample = functools.partial(gh.sample, theory, warmup=0, seed=1, method=METHOD)
+    if is_last := gh.rank() == SIZE - 1:
+        sample(draws=1, out="moving", comm=MPI.COMM_SELF)
+    ranks_of().wait()
+    if is_last:
+        sample(draws=5, out="moving", comm=MPI.COMM_SELF)
+    field = gh.read_gauge("moving", spread=True)
+    np.testing.assert_array_equal(np.asarray(field), gh.load("moving").final[0])
+
+
 def refusals():
     """Bad input is an error on every rank, and the job can go on."""
     gauge = functools.partial(gh.GaugeTheory, group=U1(), action=gh.Wilson(1.0))

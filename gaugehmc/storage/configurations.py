@@ -98,7 +98,7 @@ def _read_among(
 ) -> GaugeField:
     read = functools.partial(formats.read_gauge, path, shape=shape, ranks=ranks, split=split)
     if path.is_dir():
-        field = _latest_field(path, chain)
+        field = _latest_field(path, chain, ranks)
         domain = divide(ranks, 1, field.shape, split).inner
         field = GaugeField(spread(field.links[domain.box], domain), field.group, field.twist)
     else:
@@ -129,8 +129,8 @@ def _links(states: Array) -> Array:
     return states["links"] if states.dtype.names else states
 
 
-def _latest_field(path: Path, chain: int) -> GaugeField:
-    stored = directory.load(path)
+def _latest_field(path: Path, chain: int, ranks: Ranks) -> GaugeField:
+    stored = directory.load_together(path, ranks)
     with directory.reading(path):
         about = stored.settings["about"].get("links")
         if about is None or stored.final is None:
@@ -161,7 +161,7 @@ def read_start(target: Model, path: str | os.PathLike[str], domain: Domain | Non
     if field.boundary == "open" and target.boundary != "open":
         raise InputError(f"{path} has open boundaries, and so lacks links that this run needs")
     if Path(path).is_dir():
-        states = directory.load(path).final
+        states = directory.load_together(Path(path), domain.ranks if domain else ALONE).final
         assert states is not None
         if chains and len(states) not in (1, chains):
             raise InputError(

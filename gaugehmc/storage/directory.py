@@ -13,6 +13,7 @@ import json
 import math
 import os
 import re
+import time
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,8 @@ _MANIFEST = "manifest.json"
 _DRAFT = "manifest.draft"
 _LOCK = "lock"
 _MOMENTA = ".p.npy"
+# A network file system may show a machine an old manifest for a minute.
+_PAUSES = (0.0, 0.0, 0.1, 1.0, 4.0, 15.0, 45.0)
 _COLUMN_TYPES = ("|b1", "<i8", "<f8", "<c16")
 _DAMAGE = (
     ValueError,
@@ -192,6 +195,17 @@ def load(out: str | os.PathLike[str]) -> Run:
             manifest = read_manifest(path)
             state = read_state(path, manifest)
         return as_run(read_columns(path, manifest), manifest, state)
+
+
+def load_together(path: Path, ranks: Ranks) -> Run:
+    """As of the same checkpoint on every rank, though a running job may replace it meanwhile."""
+    for pause in _PAUSES:
+        time.sleep(pause)
+        with ranks.agreeing():
+            run = load(path)
+        if len(set(ranks.gathered((run.thermalised, run.warmup, len(run.seconds))))) == 1:
+            return run
+    raise InputError(f"the ranks see different checkpoints in {path}: they need one file system")
 
 
 class RunWriter:

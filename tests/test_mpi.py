@@ -160,6 +160,35 @@ def test_one_process_does_not_import_mpi():
     )
 
 
+@needs_mpi
+@slow
+@pytest.mark.parametrize(
+    "before",
+    [
+        "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI",
+        "from mpi4py import MPI; MPI.Finalize()",
+    ],
+)
+def test_one_process_samples_beside_an_mpi_that_is_not_running(before):
+    code = "import gaugehmc as gh; gh.sample(gh.Phi4((2,), 1, 1), draws=1, warmup=0)"
+    subprocess.run([sys.executable, "-c", f"{before}; {code}"], check=True)
+
+
+@needs_mpi
+@slow
+def test_an_error_after_a_script_has_ended_mpi_is_shown(job):
+    script = """
+import gaugehmc as gh
+from mpi4py import MPI
+gh.sample(gh.Phi4((4,), 1, 1), draws=1, warmup=0)
+MPI.Finalize()
+if gh.rank() == 0:
+    raise KeyError("mishap")
+"""
+    status, _, errors = ended(job(2, "-c", script), seconds=60)
+    assert (status, errors.count("mishap")) == (1, 1), errors
+
+
 IN_A_CHECKPOINT = """
 from gaugehmc.parallel.files import SharedFile
 write = SharedFile.write_at

@@ -40,13 +40,19 @@ def _from_launcher() -> tuple[int, int] | None:
     return None
 
 
+def _is_running() -> bool:
+    """A call to an MPI that has not been started, or has been ended, kills the process."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.Is_initialized() and not mpi.Is_finalized())
+
+
 def launched() -> tuple[int, int]:
     """The rank and the size, as the launcher or a running MPI has them."""
     if found := _from_launcher():
         return found
     # These launchers do not say how many processes there are.
     own_rank = os.environ.get("PMIX_RANK") or os.environ.get("PALS_RANKID")
-    if not _is_off() and (own_rank or "mpi4py.MPI" in sys.modules):
+    if not _is_off() and (own_rank or _is_running()):
         comm = _mpi(int(own_rank or 0)).COMM_WORLD
         return comm.rank, comm.size
     return 0, 1
@@ -110,6 +116,9 @@ def _world() -> Ranks:
     ranks = MpiRanks(comm)
 
     def report_once(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
+        if not _is_running():
+            _usual_report(kind, error, trace)
+            return
         ranks.end_unless_shared(error)
         ranks.on_first(lambda: _usual_report(kind, error, trace))
 

@@ -292,6 +292,20 @@ assert threads == [4, 4, 3], threads
     assert status == 0, errors
 
 
+@needs_mpi
+@slow
+def test_runs_on_parts_of_a_job_take_different_cards(job):
+    script = """
+from mpi4py import MPI
+from gaugehmc.parallel.launch import ranks_of
+world = MPI.COMM_WORLD
+places = world.allgather(ranks_of(world.Split(world.rank // 2)).node.rank)
+assert places == [0, 1, 2, 3], places
+"""
+    status, _, errors = ended(job(4, "-c", script))
+    assert status == 0, errors
+
+
 def ranks_of_size(size):
     return types.SimpleNamespace(size=size, rank=size - 1)
 

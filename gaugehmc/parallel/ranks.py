@@ -25,12 +25,26 @@ T = TypeVar("T")
 _PAGE = 4096
 _PATIENCE_SECONDS = 5.0
 """How long a rank that has failed waits to see whether all the others fail too."""
+# Slurm's comes last, since it also starts the helpers of mpiexec.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 
 def own_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def _local_rank() -> int | None:
+    """Among all the job's processes on this machine, if the launcher says."""
+    given = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    return next((int(number) for number in given if number.isdecimal()), None)
 
 
 def _shared_room() -> int:
@@ -122,7 +136,11 @@ class MpiRanks(Ranks):
     def node(self) -> Node:
         cores, machine = own_cores(), self._machine
         rivals = sum(not cores.isdisjoint(other) for other in machine.allgather(cores))
-        return Node(machine.rank, machine.size, max(len(cores) // rivals, 1))
+        # The launcher also counts the ranks of other communicators, which want cards too.
+        places = machine.allgather(_local_rank())
+        is_known = None not in places and len(set(places)) == machine.size
+        place = places[machine.rank] if is_known else machine.rank
+        return Node(place, machine.size, max(len(cores) // rivals, 1))
 
     def shared(self, purpose: Hashable, size: int) -> dict[int, Array]:
         """At least so many bytes for each rank on this machine, or none if there is no room.

@@ -123,6 +123,14 @@ def test_bad_input_gives_one_message(job):
     ]
 
 
+@needs_mpi
+@slow
+def test_quarks_that_the_ranks_cannot_measure_are_refused_with_counts_that_can(job):
+    gh.write_gauge("field", np.ones((6, 6, 2, 1, 1), complex), "npy")
+    status, _, errors = ended(job(2, "-m", "gaugehmc", "measure", "field", "--kappa", "0.1"))
+    assert (status, errors.count("the nearest counts that can are 1, 3, 9")) == (2, 1), errors
+
+
 def patched(patch, *arguments):
     """The command line, after some Python."""
     return (

@@ -19,6 +19,7 @@ from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.flow import Flow
 from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.lattice.gauge.measurements import WilsonLoops
+from gaugehmc.parallel.domain import divide
 from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.storage.configurations import read_gauge
 from gaugehmc.storage.formats import FORMATS, write_gauge
@@ -98,6 +99,8 @@ def measure(
             print(f"gaugehmc: {error}", file=sys.stderr)
             status = 2
             continue
+        if kappa is not None and not any(extent % 2 for extent in field.shape):
+            divide(field.ranks, 1, field.shape, multiple=2)  # for the counts of ranks that would do
         found = measuring(field, [*tools.standard_observables(field, slices), *extras])
         record = _record(path, field, found)
         print(json.dumps(record) if as_json else _as_text(record), flush=True)

@@ -151,6 +151,16 @@ def files():
             gh.read_gauge(name, spread=True)
 
 
+def whole_job():
+    """Named as a communicator, it has the ranks that hold a spread field."""
+    links = rough_links(U1(), (4, 4), np.random.default_rng(1))
+    ranks_of().on_first(lambda: np.save("held.npy", links))
+    theory = gh.GaugeTheory((4, 4), U1(), gh.Wilson(1.0))
+    sample = functools.partial(gh.sample, theory, draws=1, warmup=0, seed=1, method=METHOD)
+    field = gh.read_gauge("held.npy", spread=True)
+    assert_same(sample(init=field, comm=WORLD), sample(init=links, comm=MPI.COMM_SELF))
+
+
 def operator():
     rng = np.random.default_rng(1)
     links, quarks = rough_links(U1(), (8, 4), rng), gh.WilsonFermions(0.2)
@@ -258,9 +268,9 @@ def gpus(is_emulated=True):
 
 def apart():
     """From here on the ranks seem to be on two machines, and send messages between those."""
-    ranks = ranks_of(WORLD)
+    ranks = ranks_of(comm := WORLD.Dup())
     ranks.__dict__.update(_machine=WORLD.Split(2 * WORLD.rank // SIZE))
-    gh.sample = functools.partial(gh.sample, comm=WORLD)
+    gh.sample = functools.partial(gh.sample, comm=comm)
 
 
 def cards():

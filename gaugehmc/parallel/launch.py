@@ -137,6 +137,8 @@ def ranks_of(comm: Any = None) -> Ranks:
         return _world() if launched()[1] > 1 else ALONE
     if not hasattr(comm, "Dup") or not comm:
         raise InputError(f"comm must be a communicator of mpi4py, not {comm!r}")
+    if comm.size > 1 and comm == _mpi(0).COMM_WORLD and not _is_off():
+        return ranks_of()
     if comm.size > 1 and comm.Get_attr(_key()) is None:
         comm.Set_attr(_key(), MpiRanks(comm))
     return comm.Get_attr(_key()) or ALONE

@@ -161,6 +161,19 @@ def whole_job():
     assert_same(sample(init=field, comm=WORLD), sample(init=links, comm=MPI.COMM_SELF))
 
 
+def many_communicators():
+    """MPICH has 2048, so a scan must get back what its runs took."""
+    theory = gh.Phi4((2 * SIZE,), 1.0, 1.0)
+    options = {"draws": 1, "warmup": 0, "chains": 2, "seed": 1, "method": METHOD}
+    alone = gh.sample(theory, comm=MPI.COMM_SELF, **options)
+    taken = [WORLD.Dup() for _ in range(2000)]
+    for _ in range(30):
+        assert_same(gh.sample(theory, comm=(comm := WORLD.Dup()), split=(2,), **options), alone)
+        comm.Free()
+    for comm in taken:
+        comm.Free()
+
+
 def operator():
     rng = np.random.default_rng(1)
     links, quarks = rough_links(U1(), (8, 4), rng), gh.WilsonFermions(0.2)

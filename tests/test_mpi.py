@@ -63,6 +63,7 @@ OTHERS = "own_actions measurements uneven_parts scalars chains"
         pytest.param(4, "gauge resuming refusals files quarks_in_four_dimensions", marks=slow),
         pytest.param(4, f"apart {OTHERS} fermions", marks=slow),
         pytest.param(2, "moving_on whole_job", marks=slow),
+        pytest.param(4, "many_communicators", marks=slow),
         pytest.param(16, "all_four_directions", marks=slow),
         pytest.param(2, "gpus", marks=slow),
         pytest.param(2, "cards", marks=pytest.mark.gpu),

@@ -128,7 +128,8 @@ def _world() -> Ranks:
 
 @functools.cache
 def _key() -> int:
-    return _mpi(0).Comm.Create_keyval()
+    """Under it a communicator keeps its ranks, until the user frees it."""
+    return _mpi(0).Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks.free())
 
 
 def ranks_of(comm: Any = None) -> Ranks:

@@ -126,7 +126,16 @@ class MpiRanks(Ranks):
         self._comm, self._alarm = comm.Dup(), comm.Dup()
         self.rank, self.size = comm.rank, comm.size
         self._shared: dict[Hashable, dict[int, Array]] = {}
-        self._groups: dict[tuple[int, ...], Ranks] = {}
+        self._groups: dict[tuple[int, ...], MpiRanks] = {}
+        self._windows: list[Any] = []
+
+    def free(self) -> None:
+        """All ranks together, since MPI has only so many communicators. No use may follow."""
+        for group in self._groups.values():
+            group.free()
+        machine = [self._machine] if "_machine" in vars(self) else []
+        for handle in (*self._windows, *machine, self._alarm, self._comm):
+            handle.Free()
 
     @functools.cached_property
     def _machine(self) -> Any:
@@ -145,7 +154,7 @@ class MpiRanks(Ranks):
     def shared(self, purpose: Hashable, size: int) -> dict[int, Array]:
         """At least so many bytes for each rank on this machine, or none if there is no room.
 
-        They start as zeros, and last as long as the process. A purpose keeps its memory if it fits.
+        They start as zeros, and last until `free`. A purpose keeps its memory if it fits.
         """
         machine, kept = self._machine, self._shared.get(purpose)
         if kept and len(kept[self.rank]) >= size:
@@ -155,6 +164,7 @@ class MpiRanks(Ranks):
         if machine.size == 1 or min(machine.allgather(_shared_room())) < 4 * size * machine.size:
             return {}
         window = self._mpi.Win.Allocate_shared(size + _PAGE, comm=machine)
+        self._windows.append(window)
         found = {}
         for number, rank in enumerate(machine.allgather(self.rank)):
             memory = np.frombuffer(window.Shared_query(number)[0], np.uint8)
@@ -179,7 +189,8 @@ class MpiRanks(Ranks):
         if len(set(numbers)) in (1, self.size):
             return self if len(set(numbers)) == 1 else ALONE
         if numbers not in self._groups:
-            self._groups[numbers] = MpiRanks(self._comm.Split(number))
+            self._groups[numbers] = MpiRanks(part := self._comm.Split(number))
+            part.Free()
         return self._groups[numbers]
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], Any]:

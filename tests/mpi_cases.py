@@ -151,6 +151,29 @@ def files():
             gh.read_gauge(name, spread=True)
 
 
+def whole_job():
+    """Named as a communicator, it has the ranks that hold a spread field."""
+    links = rough_links(U1(), (4, 4), np.random.default_rng(1))
+    ranks_of().on_first(lambda: np.save("held.npy", links))
+    theory = gh.GaugeTheory((4, 4), U1(), gh.Wilson(1.0))
+    sample = functools.partial(gh.sample, theory, draws=1, warmup=0, seed=1, method=METHOD)
+    field = gh.read_gauge("held.npy", spread=True)
+    assert_same(sample(init=field, comm=WORLD), sample(init=links, comm=MPI.COMM_SELF))
+
+
+def many_communicators():
+    """MPICH has 2048, so a scan must get back what its runs took."""
+    theory = gh.Phi4((2 * SIZE,), 1.0, 1.0)
+    options = {"draws": 1, "warmup": 0, "chains": 2, "seed": 1, "method": METHOD}
+    alone = gh.sample(theory, comm=MPI.COMM_SELF, **options)
+    taken = [WORLD.Dup() for _ in range(2000)]
+    for _ in range(30):
+        assert_same(gh.sample(theory, comm=(comm := WORLD.Dup()), split=(2,), **options), alone)
+        comm.Free()
+    for comm in taken:
+        comm.Free()
+
+
 def operator():
     rng = np.random.default_rng(1)
     links, quarks = rough_links(U1(), (8, 4), rng), gh.WilsonFermions(0.2)
@@ -188,6 +211,19 @@ def resuming():
         assert len(saved) == 8
         for path in saved:
             assert Path("broken/configurations", path.name).read_bytes() == path.read_bytes()
+
+
+def moving_on():
+    """A run replaces its checkpoint after the first rank has come to read it."""
+    theory = gh.GaugeTheory((4, 8), U1(), gh.Wilson(1.0))
+    sample = functools.partial(gh.sample, theory, warmup=0, seed=1, method=METHOD)
+    if is_last := gh.rank() == SIZE - 1:
+        sample(draws=1, out="moving", comm=MPI.COMM_SELF)
+    ranks_of().wait()
+    if is_last:
+        sample(draws=5, out="moving", comm=MPI.COMM_SELF)
+    field = gh.read_gauge("moving", spread=True)
+    np.testing.assert_array_equal(np.asarray(field), gh.load("moving").final[0])
 
 
 def refusals():
@@ -245,9 +281,9 @@ def gpus(is_emulated=True):
 
 def apart():
     """From here on the ranks seem to be on two machines, and send messages between those."""
-    ranks = ranks_of(WORLD)
+    ranks = ranks_of(comm := WORLD.Dup())
     ranks.__dict__.update(_machine=WORLD.Split(2 * WORLD.rank // SIZE))
-    gh.sample = functools.partial(gh.sample, comm=WORLD)
+    gh.sample = functools.partial(gh.sample, comm=comm)
 
 
 def cards():

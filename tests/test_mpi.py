@@ -59,9 +59,9 @@ OTHERS = "own_actions measurements uneven_parts scalars chains fermions"
     ("ranks", "cases"),
     [
         (2, "gauge resuming refusals apart gauge"),
-        pytest.param(2, "files operator fermions gpus", marks=slow),
+        pytest.param(2, "files operator fermions moving_on whole_job gpus", marks=slow),
         pytest.param(4, "gauge resuming files quarks_in_four_dimensions", marks=slow),
-        pytest.param(4, f"apart {OTHERS}", marks=slow),
+        pytest.param(4, f"many_communicators apart {OTHERS}", marks=slow),
         pytest.param(16, "all_four_directions", marks=slow),
         pytest.param(2, "cards", marks=pytest.mark.gpu),
     ],
@@ -121,6 +121,14 @@ def test_bad_input_gives_one_message(job):
     ]
 
 
+@needs_mpi
+@slow
+def test_quarks_that_the_ranks_cannot_measure_are_refused_with_counts_that_can(job):
+    gh.write_gauge("field", np.ones((6, 6, 2, 1, 1), complex), "npy")
+    status, _, errors = ended(job(2, "-m", "gaugehmc", "measure", "field", "--kappa", "0.1"))
+    assert (status, errors.count("the nearest counts that can are 1, 3, 9")) == (2, 1), errors
+
+
 def patched(patch, *arguments):
     """The command line, after some Python."""
     return (
@@ -156,6 +164,35 @@ def test_one_process_does_not_import_mpi():
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'mpi4py' not in sys.modules"], check=True
     )
+
+
+@needs_mpi
+@slow
+@pytest.mark.parametrize(
+    "before",
+    [
+        "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI",
+        "from mpi4py import MPI; MPI.Finalize()",
+    ],
+)
+def test_one_process_samples_beside_an_mpi_that_is_not_running(before):
+    code = "import gaugehmc as gh; gh.sample(gh.Phi4((2,), 1, 1), draws=1, warmup=0)"
+    subprocess.run([sys.executable, "-c", f"{before}; {code}"], check=True)
+
+
+@needs_mpi
+@slow
+def test_an_error_after_a_script_has_ended_mpi_is_shown(job):
+    script = """
+import gaugehmc as gh
+from mpi4py import MPI
+gh.sample(gh.Phi4((4,), 1, 1), draws=1, warmup=0)
+MPI.Finalize()
+if gh.rank() == 0:
+    raise KeyError("mishap")
+"""
+    status, _, errors = ended(job(2, "-c", script), seconds=60)
+    assert (status, errors.count("mishap")) == (1, 1), errors
 
 
 IN_A_CHECKPOINT = """
@@ -259,6 +296,20 @@ threads = ranks_of().gathered(ranks_of().node.threads)
 assert threads == [4, 4, 3], threads
 """
     status, _, errors = ended(job(3, "-c", script))
+    assert status == 0, errors
+
+
+@needs_mpi
+@slow
+def test_runs_on_parts_of_a_job_take_different_cards(job):
+    script = """
+from mpi4py import MPI
+from gaugehmc.parallel.launch import ranks_of
+world = MPI.COMM_WORLD
+places = world.allgather(ranks_of(world.Split(world.rank // 2)).node.rank)
+assert places == [0, 1, 2, 3], places
+"""
+    status, _, errors = ended(job(4, "-c", script))
     assert status == 0, errors
 
 

@@ -14,6 +14,7 @@ from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.layout import Checkerboard
 from gaugehmc.jit.reduction import PerChain
 from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.parallel.domain import divide
 from gaugehmc.sampler.randomness import Purpose, Stream
 from manifolds.tracing import Array, Spec, choose
 
@@ -56,6 +57,8 @@ class Board:
     def __init__(self, grid: Grid, lattice: GaugeLattice, dtype: Any) -> None:
         self.grid, self.lattice, self.dtype = grid, lattice, dtype
         if any(extent % 2 for extent in grid.layout.shape):
+            # If no split would do, this names the counts of ranks that have one.
+            divide(grid.domain.ranks, grid.chains, grid.shape, multiple=2)
             raise InputError(
                 f"fermions need even extents on each rank, and the split {list(grid.layout.split)} "
                 f"leaves {list(grid.layout.shape)}"

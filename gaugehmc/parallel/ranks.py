@@ -25,12 +25,26 @@ T = TypeVar("T")
 _PAGE = 4096
 _PATIENCE_SECONDS = 5.0
 """How long a rank that has failed waits to see whether all the others fail too."""
+# Slurm's comes last, since it also starts the helpers of mpiexec.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 
 def own_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def _local_rank() -> int | None:
+    """Among all the job's processes on this machine, if the launcher says."""
+    given = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    return next((int(number) for number in given if number.isdecimal()), None)
 
 
 def _shared_room() -> int:
@@ -112,7 +126,16 @@ class MpiRanks(Ranks):
         self._comm, self._alarm = comm.Dup(), comm.Dup()
         self.rank, self.size = comm.rank, comm.size
         self._shared: dict[Hashable, dict[int, Array]] = {}
-        self._groups: dict[tuple[int, ...], Ranks] = {}
+        self._groups: dict[tuple[int, ...], MpiRanks] = {}
+        self._windows: list[Any] = []
+
+    def free(self) -> None:
+        """All ranks together, since MPI has only so many communicators. No use may follow."""
+        for group in self._groups.values():
+            group.free()
+        machine = [self._machine] if "_machine" in vars(self) else []
+        for handle in (*self._windows, *machine, self._alarm, self._comm):
+            handle.Free()
 
     @functools.cached_property
     def _machine(self) -> Any:
@@ -122,12 +145,16 @@ class MpiRanks(Ranks):
     def node(self) -> Node:
         cores, machine = own_cores(), self._machine
         rivals = sum(not cores.isdisjoint(other) for other in machine.allgather(cores))
-        return Node(machine.rank, machine.size, max(len(cores) // rivals, 1))
+        # The launcher also counts the ranks of other communicators, which want cards too.
+        places = machine.allgather(_local_rank())
+        is_known = None not in places and len(set(places)) == machine.size
+        place = places[machine.rank] if is_known else machine.rank
+        return Node(place, machine.size, max(len(cores) // rivals, 1))
 
     def shared(self, purpose: Hashable, size: int) -> dict[int, Array]:
         """At least so many bytes for each rank on this machine, or none if there is no room.
 
-        They start as zeros, and last as long as the process. A purpose keeps its memory if it fits.
+        They start as zeros, and last until `free`. A purpose keeps its memory if it fits.
         """
         machine, kept = self._machine, self._shared.get(purpose)
         if kept and len(kept[self.rank]) >= size:
@@ -137,6 +164,7 @@ class MpiRanks(Ranks):
         if machine.size == 1 or min(machine.allgather(_shared_room())) < 4 * size * machine.size:
             return {}
         window = self._mpi.Win.Allocate_shared(size + _PAGE, comm=machine)
+        self._windows.append(window)
         found = {}
         for number, rank in enumerate(machine.allgather(self.rank)):
             memory = np.frombuffer(window.Shared_query(number)[0], np.uint8)
@@ -161,7 +189,8 @@ class MpiRanks(Ranks):
         if len(set(numbers)) in (1, self.size):
             return self if len(set(numbers)) == 1 else ALONE
         if numbers not in self._groups:
-            self._groups[numbers] = MpiRanks(self._comm.Split(number))
+            self._groups[numbers] = MpiRanks(part := self._comm.Split(number))
+            part.Free()
         return self._groups[numbers]
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from gaugehmc.errors import InputError
 from gaugehmc.jit import Device, Direct
 from gaugehmc.jit.direct import HostMemory
+from gaugehmc.parallel.launch import rank
 from gaugehmc.sampler.model import example_point, point_spec
 from manifolds.protocol import Drift, Manifold
 from manifolds.tracing import Array, Function, Spec, faithful
@@ -67,7 +68,8 @@ def trace_drift(manifold: Manifold) -> Function | None:
         return faithful(manifold.drift, q, p, 0.01)
     except Exception as error:
         message = f"the drift cannot be traced, so it will run slowly, in Python: {error}"
-        warnings.warn(message, stacklevel=2)
+        if rank() == 0:
+            warnings.warn(message, stacklevel=2)
         return None
 
 

@@ -66,7 +66,9 @@ def main():
     parser.add_argument("--integrator", default="omf2")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--start", help="a gauge file")
-    parser.add_argument("--thermalise", type=int, default=100, help="heat-bath updates, without one")
+    parser.add_argument(
+        "--thermalise", type=int, default=100, help="heat-bath updates, without one"
+    )
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--chains", type=int, default=1)

@@ -21,7 +21,6 @@ from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.parallel.launch import ranks_of
 from manifolds.tracing import repeat
 
-METHOD = gh.HMC(integrator="leapfrog", steps=20, length=1.0)
 # Multiply-adds that one SU(3) link needs for one force and one drift, as the kernels count them.
 SU3_OPERATIONS = 1050
 
@@ -76,6 +75,7 @@ def main():
     parser.add_argument("--action", default="wilson", choices=[*ACTIONS, "own", "stout"])
     parser.add_argument("--flow", choices=FLOW_ACTIONS, help="time a step of this flow")
     parser.add_argument("--heat-bath", action="store_true", help="time an update, for each link")
+    parser.add_argument("--precision", help="single, for trajectories in float32")
     parser.add_argument("--chains", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int)
@@ -89,7 +89,8 @@ def main():
     shape, group = [int(n) for n in options.shape.split("x")], parse_group(options.group)
     theory = gh.GaugeTheory(shape, group, action_named(options.action, group))
     device = open_device(options.device, options.threads, ranks)
-    method = gh.HeatBath() if options.heat_bath else METHOD
+    hmc = gh.HMC(integrator="leapfrog", steps=20, length=1.0, precision=options.precision)
+    method = gh.HeatBath() if options.heat_bath else hmc
     common = {"chains": options.chains, "seed": 1, "method": method, "device": device}
     common["split"] = options.split and [int(n) for n in options.split.split("x")]
     trial = gh.sample(theory, draws=2, warmup=2, **common)

@@ -79,6 +79,14 @@ def uneven_parts():
         assert_as_alone(theory, (2, 1), (2, 2), thermalise=1, device=device)
 
 
+def single_precision():
+    theory, method = (
+        gh.GaugeTheory((8, 6), SU(3), gh.Wilson(3.0)),
+        gh.HMC(steps=2, length=0.5, precision="single"),
+    )
+    assert_as_alone(theory, (2, 2), method=method)
+
+
 def scalars():
     assert_as_alone(gh.Phi4((12,), 1.0, 1.0))
     theory = gh.FieldTheory((4, 4), Sphere(3, "rattle"), np.dot)

@@ -60,7 +60,9 @@ OTHERS = "own_actions measurements uneven_parts scalars chains fermions"
     [
         (2, "gauge resuming refusals apart gauge"),
         pytest.param(2, "files operator fermions gpus", marks=slow),
-        pytest.param(4, "gauge resuming files quarks_in_four_dimensions", marks=slow),
+        pytest.param(
+            4, "gauge single_precision resuming files quarks_in_four_dimensions", marks=slow
+        ),
         pytest.param(4, f"apart {OTHERS}", marks=slow),
         pytest.param(16, "all_four_directions", marks=slow),
         pytest.param(2, "cards", marks=pytest.mark.gpu),

@@ -13,7 +13,7 @@ from manifolds.tracing import Array
 
 # The return trip is repeated from a start moved by this much, to see how it amplifies an error.
 _NUDGE = 1e-10
-_ROUNDINGS = 1000
+_ROUNDINGS, _COARSE_ROUNDINGS = 1000, 10
 # Where the nudge grows this large, growth is no longer linear and the level is not known.
 _SATURATED = 1e-3
 _ON_MANIFOLD = 1e-10
@@ -61,7 +61,7 @@ def _growth(
         return largest(nudged.q - back.q, nudged.p - back.p) / size
 
     # Among few degrees of freedom, one random nudge may miss the direction that grows.
-    tries = 3 if q[0].size < 1000 and not subject.bench.tolerance else 1
+    tries = 3 if q[0].size < 1000 and not subject.is_rough else 1
     growth = np.fmax.reduce([response(_NUDGE) / _NUDGE for _ in range(tries)])
     # Cancellations between the ends make coarser roundings, which a nudge of the last bits redraws.
     growth = np.fmax.reduce([growth, *(response(4 * EPS) / (10 * EPS) for _ in range(tries - 1))])
@@ -75,9 +75,10 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     hopeful, q_size, p_size = is_hopeful(there), largest(q, q1), largest(p, p1)
     size = np.maximum(q_size, p_size)
     with subject.solved_to():
-        back = subject.propose(q1, p1) if subject.bench.tolerance else back
+        back = subject.propose(q1, p1) if subject.is_rough else back
         growth = _growth(subject, q1, p1, back, q_size, p_size)
     solver_error = min(subject.bench.tolerance, _WORST_SOLVER_ERROR) * size
+    solver_error += _COARSE_ROUNDINGS * subject.bench.rounding * size
     moves = subject.steps * subject.sampler.moves.forces_per_step
     # A constraint with cancellations rounds more coarsely, which shows in the points' own distance.
     blur = largest(subject.manifold.distance(q)).max()
@@ -105,6 +106,7 @@ class RoundTrips:
         count = subject.sampler.affordable(0.1, 2 * _LEAST_STARTS, 4096)
         pieces = [_round_trips(subject, q, p) for q, p in subject.starts(count)]
         self._all = _Returns(*map(np.concatenate, zip(*pieces, strict=True)))
+        self._near_enough = _ON_MANIFOLD + _ROUNDINGS * subject.bench.rounding
         self._judged = self._all.hopeful & ~self._all.chaotic
         self.residuals = Residuals(*(values[self._judged] for values in self._all[:5]))
 
@@ -128,23 +130,22 @@ class RoundTrips:
         if not len(distances):
             return Measure(what, INCONCLUSIVE, note="every trajectory failed or diverged")
         return judged(
-            what, distances, _ON_MANIFOLD, "worst end of a trajectory, before it is put back"
+            what, distances, self._near_enough, "worst end of a trajectory, before it is put back"
         )
 
 
 def against_tolerance(subject: Subject) -> list[Measure]:
-    """Where the force holds a solver: the worst residual of some trips at several tolerances."""
-    if not subject.bench.tolerance:
+    """The worst residual of some trips at several solver tolerances, or in double precision."""
+    if not subject.is_rough:
         return []
     q, p = next(subject.starts(subject.sampler.affordable(0.03, 2, 64)))
     usual, measures = _round_trips(subject, q, p), []
-    for tolerance in _TOLERANCES:
+    for tolerance in _TOLERANCES if subject.bench.tolerance else [EPS]:
         with subject.solved_to(tolerance):
             there, *_, residual = _there_and_back(subject, q, p)
-        what, counts = (
-            f"at the solver tolerance {tolerance:.0e},",
-            is_hopeful(there) & ~usual.chaotic,
-        )
+        what = f"at the solver tolerance {tolerance:.0e},"
+        what = what if subject.bench.tolerance else "in double precision,"
+        counts = is_hopeful(there) & ~usual.chaotic
         thresholds = (_ROUNDINGS * EPS + tolerance) * usual.amplification
         measures.append(
             judged(what, residual[counts], thresholds[counts])

@@ -160,6 +160,11 @@ class Subject:
         # The longest step is the likeliest to go wrong.
         self.dt: float = method.length * (1 + method.jitter) / method.steps
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether a solver or float32 makes errors beyond those of float64."""
+        return bool(self.bench.tolerance or self.bench.rounding)
+
     def momenta(self, q: Array) -> Array:
         normals = self.sampler.rng.normal(size=(*q.shape[:2], self.manifold.normals_per_momentum))
         return self.manifold.momentum(q, normals)

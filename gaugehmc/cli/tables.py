@@ -159,6 +159,7 @@ class HmcTable(Table):
     drift: str = "exponential"
     allow_bias: bool = False
     jitter: float = 0.0
+    precision: str = "double"
     target_acceptance: float | None = None
 
     def arguments(self) -> dict[str, Any]:

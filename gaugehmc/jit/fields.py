@@ -23,7 +23,8 @@ def _same(value: Array) -> Array:
 class Codec:
     """How a value is stored as `size` numbers. Both maps take leading batch axes.
 
-    The numbers are float64, int64 or float32. A kernel that writes only float32 computes in it.
+    The numbers are float64, int64 or float32. A kernel that writes only float32 computes in it,
+    if it holds only arithmetic.
     """
 
     size: int

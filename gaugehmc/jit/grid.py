@@ -7,6 +7,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -93,6 +94,7 @@ class Grid:
         (own_chains, *own_shape), split = self.domain.local, self.domain.split[1:]
         self.layout = Layout(own_chains, own_shape, device.lanes, split)
         self.programs: dict[Hashable, Program] = {}
+        self._real: Any = np.float64
         self._buffers: list[Buffer] = []
         self._shared: dict[str, Buffer] = {}
         self._built: dict[Hashable, Any] = {}
@@ -111,9 +113,17 @@ class Grid:
             vars(other).pop(name, None)
         return other
 
+    def in_single_precision(self) -> Grid:
+        """The same sites, whose real fields are all float32."""
+        own = self.layout
+        other = self.on(Layout(own.chains, own.shape, self.device.single_lanes, own.split))
+        other._real, other._shared = np.float32, {}
+        return other
+
     def field(self, codecs: Codec | Sequence[Codec], elements: int = 1, shared: str = "") -> Field:
         """It takes no memory until it is used. Fields that share a name overwrite one another."""
         codecs = [codecs] * elements if isinstance(codecs, Codec) else codecs
+        codecs = [replace(x, dtype=self._real) if x.dtype == np.float64 else x for x in codecs]
         buffer = self._shared.get(shared)
         if buffer is None or buffer.memory is not None:
             buffer = Buffer(self.device.zeros, codecs[0].dtype)

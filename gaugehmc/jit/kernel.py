@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,10 @@ from manifolds.tracing import Data, Spec, Tracer, graph
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node
 
-# The other functions are built from the bits of a float64.
+# A kernel with any other operation computes in float64, from whose bits most functions are built.
 _IN_SINGLE_PRECISION = {"constant", "copy", "add", "sub", "mul", "div", "neg", "fma", "select"}
-_IN_SINGLE_PRECISION |= {"lt", "le", "eq", "ne"}
+_IN_SINGLE_PRECISION |= {"lt", "le", "eq", "ne", "and", "or", "xor", "sqrt", "fabs", "result"}
+_IN_SINGLE_PRECISION |= {"to_real", "scratch", "read", "write"}
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,12 @@ class Kernel:
     def lanes(self) -> int:
         return self.writes[0].lanes
 
-    @property
+    @functools.cached_property
     def is_single(self) -> bool:
         """Whether it computes in float32."""
-        return all(operand.dtype == np.float32 for operand in self.writes)
+        is_narrow = all(operand.dtype == np.float32 for operand in self.writes)
+        has_data = Kind.DATA in self.argument_kinds
+        return is_narrow and not has_data and self.body.operations.keys() <= _IN_SINGLE_PRECISION
 
     @property
     def row_words(self) -> int:
@@ -114,7 +118,7 @@ def trace_kernel(
         results = stencil.evaluate(fields, [Tracer(nodes) for nodes in numbers], extras)
         outputs = [n for at, x in zip(row.writes, results, strict=True) for n in spec(at).nodes(x)]
     kinds = [node.kind for node in uniforms]
-    kernel = Kernel(
+    return Kernel(
         name="".join(filter(str.isalnum, ascii(stencil.formula.__name__))),
         fields=len(names) * (1 + stencil.has_halo),
         has_halo=stencil.has_halo,
@@ -124,6 +128,3 @@ def trace_kernel(
         parameters=kinds[len(row.constants) :],
         body=Subroutine([node for nodes in numbers for node in nodes] + uniforms, outputs),
     )
-    if kernel.is_single and (others := kernel.body.operations.keys() - _IN_SINGLE_PRECISION):
-        raise ValueError(f"a kernel that writes only float32 cannot hold {sorted(others)}")
-    return kernel

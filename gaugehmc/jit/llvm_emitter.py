@@ -96,7 +96,7 @@ class Emitter(Walker):
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self.lanes = module.lanes
+        self.lanes, self.real = module.lanes, module.types[Kind.REAL]
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
@@ -266,9 +266,9 @@ class Emitter(Walker):
         addresses = []
         for lane in range(0, self.lanes, together):
             i = self.emit(f"extractelement {self.type(Kind.INT)} {self.use(index)}, i32 {lane}")
-            start = self.element(pointer, i, "" if private else "double")
+            start = self.element(pointer, i, "" if private else self.real)
             step = offset * self.lanes + lane if private else offset
-            addresses.append(self.element(start, step, "double"))
+            addresses.append(self.element(start, step, self.real))
         return addresses
 
     def _shuffle(self, kind: Kind, size: int, a: str, b: str, order: Iterable[int]) -> str:
@@ -283,7 +283,7 @@ class Emitter(Walker):
         if size == 1:
             result = "poison"
             for lane, address in enumerate(addresses):
-                number = f"double {self.emit(f'load double, ptr {address}')}"
+                number = f"{self.real} {self.emit(f'load {self.real}, ptr {address}')}"
                 result = self.emit(f"insertelement {self.reals} {result}, {number}, i32 {lane}")
             return result
         pieces = [self.emit(f"load <{size} x double>, ptr {x}, align 8") for x in addresses]
@@ -298,7 +298,7 @@ class Emitter(Walker):
         for i, address in enumerate(addresses):
             lanes = range(i * size, (i + 1) * size)
             piece = self._shuffle(Kind.REAL, self.lanes, vector, "poison", lanes)
-            self.lines.append(f"store <{size} x double> {piece}, ptr {address}, align 8")
+            self.lines.append(f"store <{size} x {self.real}> {piece}, ptr {address}, align 4")
 
     def _in_data(self, node: Node, data: Value, index: Value) -> str:
         return self.element(self.element(data.scalar, index.scalar, "double"), node.attr, "double")

@@ -27,13 +27,13 @@ class LatticeBench(model.Bench):
         self._point, self._momentum = theory.content.host_point, theory.content.host_momentum
         self._grid.check_memory()
         self.tolerance = max((matter.tolerance for matter in self._system.matter), default=0.0)
+        self.rounding = self._system.rounding
         self._anchors: Array = None
         # The same noise in every row, so that a state's pseudofermions do not depend on its place.
         self._noise = Stream(request.seed, 0, 0)
 
     def solve_to(self, tolerance: float | None) -> None:
-        for matter in self._system.matter:
-            matter.solve_to(tolerance)
+        self._system.solve_to(tolerance)
 
     def anchor(self, q: Array) -> None:
         if self._system.matter:

@@ -12,6 +12,7 @@ from gaugehmc.errors import InputError, one_of
 from gaugehmc.jit import Codec, Field, Grid
 from gaugehmc.lattice.content import Component, Content, EachElement
 from gaugehmc.lattice.fourier import FourierSystem
+from gaugehmc.lattice.single import SingleSystem
 from gaugehmc.lattice.system import LatticeSystem
 from gaugehmc.lattice.terms import Matter, Tally, Term
 from gaugehmc.lattice.totals import fetch
@@ -20,6 +21,7 @@ from gaugehmc.parallel.spread import own_part, spread
 from gaugehmc.sampler import model
 from gaugehmc.sampler.hmc import Luck, Outcome, Setting, State, draw_luck, transition
 from gaugehmc.sampler.masses import Fourier
+from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampler.model import Batch, Meter, Period, Request
 from gaugehmc.sampler.randomness import Stream
 from gaugehmc.sampler.schemes import Schedule
@@ -53,6 +55,8 @@ def open_system(theory: Theory, request: Request) -> tuple[LatticeSystem, Field]
     grid.check_memory()
     if request.method and isinstance(request.method.mass, Fourier):
         return FourierSystem(grid, content, theory.terms(grid), request, request.method.mass), q
+    if isinstance(request.method, HMC) and request.method.precision:
+        return SingleSystem(grid, content, theory.terms, request), q
     return LatticeSystem(grid, content, theory.terms(grid), request, theory.matter(grid)), q
 
 

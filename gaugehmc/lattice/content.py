@@ -109,6 +109,10 @@ class EachElement:
             sweep(*parameters, **fields)
 
 
+def copy(_: Component, q: Array, element: Array) -> Array:
+    return q
+
+
 def clearing(grid: Grid, components: Sequence[Component]) -> EachElement:
     """Sets the momenta "p" to zero."""
 

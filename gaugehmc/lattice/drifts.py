@@ -25,7 +25,7 @@ class DriftSweep(Protocol):
         """Each chain's failure, log-Jacobian and iterations since this was last asked."""
 
 
-def _only_moves_points(manifold: Manifold) -> bool:
+def only_moves_points(manifold: Manifold) -> bool:
     """Whether the drift leaves the momenta alone and reports nothing, as a group's does."""
     if manifold.drift_info.exact is None:
         return False
@@ -36,7 +36,7 @@ def _only_moves_points(manifold: Manifold) -> bool:
 
 
 def drift_sweep(grid: Grid, manifold: Manifold, elements: range) -> DriftSweep:
-    return (_PointsOnly if _only_moves_points(manifold) else _Tallied)(grid, manifold, elements)
+    return (_PointsOnly if only_moves_points(manifold) else _Tallied)(grid, manifold, elements)
 
 
 class _PointsOnly:

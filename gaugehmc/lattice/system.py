@@ -81,6 +81,9 @@ class LatticeSystem(System):
     The terms of the matter are numbered first, and its values come last in a potential.
     """
 
+    rounding = 0.0
+    """Of its trajectories, if that is coarser than float64's."""
+
     def __init__(
         self,
         grid: Grid,
@@ -95,8 +98,8 @@ class LatticeSystem(System):
         )
         self.term_count = self._matter_terms + len(terms)
         components = content.components
-        self._proposal = grid.field(content.points)
-        self._momenta = grid.field(content.momenta, shared="momenta")
+        self.proposal = grid.field(content.points)
+        self.momenta = grid.field(content.momenta, shared="momenta")
         self.kept = Momenta(grid.field(content.momenta)) if request.keeps_momenta else None
         self._mix = EachElement(grid, components, mix, ["q", "kept", "p"], "kept", "p")
         self._keep = EachElement(grid, components, keep, ["p", "kept", "positions"], "kept")
@@ -109,13 +112,18 @@ class LatticeSystem(System):
         self._select = EachElement(grid, components, select, ["q", "old", "positions"], "q")
         self._kinetic = Summation(grid, *map(_kinetic_density, components), pending=2)
 
+    def solve_to(self, tolerance: float | None) -> None:
+        """Make forces this accurate, or with None as accurate as they were asked to be."""
+        for matter in self.matter:
+            matter.solve_to(tolerance)
+
     def release_proposal(self) -> None:
         """Between trajectories, make room for a copy of the state."""
         self.grid.device.flush()
-        self._proposal.release()
+        self.proposal.release()
 
     def refresh(self, q: Field, stream: Stream) -> Momenta:
-        p = self._momenta
+        p = self.momenta
         self._refresh(stream.seed, stream.trajectory, q=q, p=p, positions=self.grid.positions)
         return Momenta(p)
 
@@ -135,14 +143,14 @@ class LatticeSystem(System):
         return p
 
     def drift(self, q: Field, p: Momenta, dt: float, is_detour: bool = False) -> Drift:
-        moved = self._displaced if is_detour else self._proposal
+        moved = self._displaced if is_detour else self.proposal
         for drift in self._drifts:
             drift.move(q, p.field, moved, p.sign, dt, is_detour)
         return Drift(moved, p)
 
     def force(self, q: Field, terms: Sequence[int], into: Field | None = None) -> Momenta:
         """Left out, `into` is the field of the momenta."""
-        into = into or self._momenta
+        into = into or self.momenta
         self._clear(p=into)
         return self.kick(q, Momenta(into), terms, 1.0)
 
@@ -196,7 +204,7 @@ class LatticeSystem(System):
                 for a, b in zip(new.potential, old.potential, strict=True)
             ]
             new = new._replace(potential=potential)
-        self._proposal = old.q
+        self.proposal = old.q
         return new
 
     def force_sizes(self, q: Field) -> Array:
@@ -215,7 +223,7 @@ class LatticeSystem(System):
         def timed(term: int, repeats: int) -> float:
             self.grid.device.wait()
             began = time.perf_counter()
-            self.kick(q, Momenta(self._momenta), [term] * repeats, 0.0)
+            self.kick(q, Momenta(self.momenta), [term] * repeats, 0.0)
             self.grid.device.wait()
             return self.grid.domain.ranks.first(time.perf_counter() - began) / repeats
 

@@ -43,6 +43,7 @@ def overview(run: Run) -> dict[str, str]:
         )
         steps += f", length {method.length:.4g}"
         steps += f" ± {method.jitter:.0%}" if method.jitter else ""
+        steps += ", in single precision" * bool(method.precision)
         steps += f", persistence {method.persistence:g}" if method.persistence else ""
     rows["integrator"] = f"{method.scheme_name}, {steps}"
     if method.mass not in (None, "fixed"):

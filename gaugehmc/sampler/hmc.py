@@ -91,6 +91,9 @@ class System(Dynamics, Protocol):
     def mix(self, q: Any, old: Any, fresh: Any, persistence: Array) -> tuple[Any, Any]:
         """Partly refreshed momenta, twice: the second is not written by any move."""
 
+    def integrated(self, schedule: Schedule, q: Any, p: Any, dt: Array, steps: Array) -> Drift:
+        return integrate(self, schedule, q, p, dt, steps)
+
     def kinetic_energy(self, q: Any, p: Any) -> Any: ...
 
     def potential(self, q: Any) -> Any:
@@ -108,7 +111,7 @@ class System(Dynamics, Protocol):
 def trajectory(system: System, moves: Moves, q: Any, p: Any, dt: Array, steps: Array) -> Drift:
     if isinstance(moves, OwnMoves):
         return moves.run(system, q, p, dt, steps)
-    return integrate(system, moves, q, p, dt, steps)
+    return system.integrated(moves, q, p, dt, steps)
 
 
 class Proposal(NamedTuple):

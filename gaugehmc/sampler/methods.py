@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
-from gaugehmc.errors import InputError, finite_number, positive_number, whole_number
+from gaugehmc.errors import InputError, finite_number, one_of, positive_number, whole_number
 from gaugehmc.sampler.hmc import Moves, Setting
 from gaugehmc.sampler.masses import Fourier, Masses, checked_mass
 from gaugehmc.sampler.own_map import OwnMap, OwnMoves
@@ -14,6 +14,7 @@ from gaugehmc.sampler.schemes import Scheme, as_scheme, name_or_scheme, schedule
 
 MAX_DEPTH = 20
 _CHECKED_STEPS = 5
+_PRECISIONS = ("double", "single", "float64", "float32")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +95,18 @@ class HMC(_Method):
     """Each length is uniform within this fraction of the mean. Left out, 0 if `length` is given."""
     persistence: float = 0.0
     """The momenta are this times the old ones, plus enough of fresh ones to keep their law."""
+    precision: str | None = None
+    """On a lattice, "single" integrates in float32. Energies are always in float64."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        is_single = one_of("precision", self.precision or "double", _PRECISIONS) in (
+            "single",
+            "float32",
+        )
+        self._set("precision", "single" if is_single else None)
+        if is_single and isinstance(self.mass, Fourier):
+            raise InputError("a Fourier mass needs double precision")
         if self.steps is not None:
             self._set("steps", whole_number("steps", self.steps, 1))
         for name in ("length", "jitter", "persistence"):

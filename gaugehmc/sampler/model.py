@@ -164,6 +164,8 @@ class Bench(Protocol):
 
     tolerance: float = 0.0
     """The relative residual of any solves in the force, or else 0."""
+    rounding: float = 0.0
+    """That of a trajectory, if it is coarser than float64's. `solve_to` takes it away."""
 
     def solve_to(self, tolerance: float | None) -> None:
         """Use another one, or with None go back."""
@@ -242,6 +244,8 @@ def checked_arguments(
         if isinstance(observable, Compiled) and not observable.suits(target):
             raise InputError(f"the observable {name!r} has no meaning for {target}")
     seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
+    if isinstance(method, HMC) and method.precision and target.boundaries == "none":
+        raise InputError("single precision is for lattices: a Target is sampled in float64")
     return target.completed(method), observables, seed
 
 

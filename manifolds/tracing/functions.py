@@ -69,7 +69,7 @@ def _count_operations(outputs: Sequence[Node], known: Sequence[Node]) -> collect
             body = _count_operations(region.updates if is_loop else region.outputs, region.captured)
             counts.update({op: turns * n for op, n in body.items()})
         elif node.op == "call":
-            counts.update(node.attr.operations)
+            counts.update(node.attr.operations, call=0)
         elif node.op == "matmul":
             counts["fma"] += (
                 node.attr.rows * node.attr.inner * node.attr.columns * node.attr.parts**2

@@ -15,7 +15,7 @@ from typing import Any
 
 from gaugehmc.errors import InputError, finite_number, whole_number
 from gaugehmc.jit import Field, Grid
-from gaugehmc.lattice.content import Component, EachElement, adding, clearing
+from gaugehmc.lattice.content import EachElement, adding, clearing, copy
 from gaugehmc.lattice.gauge.actions import Action, GaugeTerm, Parts, Wilson
 from gaugehmc.lattice.gauge.forces import LoopForce
 from gaugehmc.lattice.gauge.loops import SOURCE, LoopSum
@@ -76,10 +76,6 @@ class Smeared(Action):
 
     def __repr__(self) -> str:
         return f"{self.stout}({self.action})"
-
-
-def copy(_: Component, q: Array, element: Array) -> Array:
-    return q
 
 
 class Smearing:

@@ -109,6 +109,10 @@ class GaugeTheory(LatticeTheory):
 
     def completed(self, method: Method | None) -> Method:
         checked = super().completed(method)
+        if self.fermions and getattr(checked, "precision", None):
+            raise InputError(
+                "single precision is for theories without fermions, whose solver is mixed"
+            )
         if not self.fermions or isinstance(checked.integrator, OwnMap):
             return checked
         integrator = (method or HMC()).integrator or OUTER_SCHEME

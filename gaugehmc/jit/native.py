@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,10 @@ class Processor:
 
 @functools.cache
 def host() -> Processor:
-    features = llvm.get_host_cpu_features().flatten()
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    features = llvm.get_host_cpu_features()
+    if os.environ.get("GAUGEHMC_AVX512", "").strip() == "0":
+        features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
 
 
 class NativeFunction:

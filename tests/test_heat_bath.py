@@ -61,9 +61,16 @@ def test_sites_that_share_a_loop_differ_in_colour(case):
     assert all((colours != plain.at(colours, offset)).all() for offset in offsets)
 
 
-def test_the_wilson_action_on_even_extents_needs_two_colours():
+def test_the_wilson_action_on_multiples_of_four_needs_two_colours():
     offsets = [(0, *x) for x in itertools.permutations((1, 0, 0))]
-    assert colouring((6, 4, 8, 2), offsets).max() == 1
+    assert colouring((6, 4, 12, 2), offsets).max() == 1
+
+
+@pytest.mark.parametrize("extent", [6, 10, 14, 20])
+@pytest.mark.parametrize("reach", [1, 2])
+def test_sites_half_a_lattice_apart_have_one_colour(extent, reach):
+    tile = colouring((extent,), [(i + 1,) for i in range(reach)])
+    assert np.array_equal(*np.resize(tile, (2, extent // 2)))
 
 
 def heated(theory, updates, chains=8, **options):

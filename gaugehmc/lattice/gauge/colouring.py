@@ -11,14 +11,24 @@ from gaugehmc.jit.layout import Offset
 from manifolds.tracing import Array
 
 
+def _runs(length: int, reach: int) -> Array:
+    """0, 1, … again and again, each time for more than `reach` sites. Longer runs come last."""
+    runs = np.array_split(np.arange(length), max(length // (reach + 1), 1))
+    return np.concatenate([run - run[0] for run in reversed(runs)])
+
+
 def _labels(extent: int, reach: int) -> Array:
-    """For a ring, or one period of it: few labels, of which any two within `reach` differ."""
-    # A short period that divides the extent keeps the lanes of a block alike.
-    for period in range(reach + 1, 2 * reach + 2):
-        if extent % period == 0:
-            return np.arange(period)
-    runs = np.array_split(np.arange(extent), max(extent // (reach + 1), 1))
-    return np.concatenate([run - run[0] for run in runs])
+    """For a ring, or one period of it: few labels, of which any two within `reach` differ.
+
+    Its halves are made alike, since a block's lanes mostly lie half a lattice apart.
+    """
+    short, long = extent // 2, extent - extent // 2
+    if short <= reach:
+        return _runs(extent, reach)
+    if short < long:
+        return np.concatenate([_runs(long, reach), _runs(short, reach)])
+    periods = (n for n in range(reach + 1, 2 * reach + 2) if short % n == 0)
+    return _runs(next(periods, short), reach)
 
 
 def colouring(shape: Sequence[int], offsets: Collection[Offset]) -> Array:

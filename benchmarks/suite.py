@@ -110,18 +110,20 @@ class Counting(Cpu):
 
 
 def each_update(arguments, device, draws, read):
-    """A run, and the median growth of what `read` gives, from one update to the next."""
+    """The median seconds of an update in the later half of a run, and the growth of `read()`."""
     readings = []
     advance = gh.sampling.job.Job._advance
 
-    def watched(*args):
-        batch = advance(*args)
-        readings.append([time.perf_counter(), *read()])
+    def watched(job, first, count, setting):
+        batch = advance(job, first, count, setting)
+        readings.append([first + count, time.perf_counter(), *read()])
         return batch
 
     with mock.patch.object(gh.sampling.job.Job, "_advance", watched):
         gh.sample(**arguments | {"draws": draws}, device=device)
-    return np.median(np.diff(readings[-draws:], axis=0), axis=0)
+    later = np.array([x for x in readings if x[0] >= readings[-1][0] - max(draws // 2, 3)])
+    growth = np.diff(later, axis=0)
+    return np.median(growth[:, 1:] / growth[:, :1], axis=0)
 
 
 def time_update(name, settings, options, rates):
@@ -210,8 +212,8 @@ def hand_off_microseconds(threads):
     )
     device.recorded(lambda: sweep(x=field))
     sweep(x=field)
-    (launch,), owners, *_ = device._taken()
-    team, count = device._team, 20_000
+    queue, team, count = device._taken(), device._team, 20_000
+    launch, owners = bytes(queue.packed), queue.owners
     return (
         min(seconds_of(team.run, launch * count, count, team.size, owners) for _ in range(5))
         / count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.jit import native
-from gaugehmc.jit.device import Launch, Program
+from gaugehmc.jit.device import Launch, Program, Replay
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.fields import Field
 from gaugehmc.jit.kernel import Kernel, trace_kernel
+from gaugehmc.jit.launch_queue import Queue
 from gaugehmc.jit.layout import Neighbours
 from gaugehmc.jit.llvm_kernel import ENTRY_POINT, kernel_ir
 from gaugehmc.jit.stencil import Stencil
@@ -22,7 +24,7 @@ from gaugehmc.jit.threads import HEADER_WORDS, Team, meeting_launch
 from gaugehmc.jit.vector_lowering import VectorLowering
 from gaugehmc.parallel.ranks import own_cores
 from manifolds.tracing import Array
-from manifolds.tracing.graph import Kind
+from manifolds.tracing.graph import DTYPES, Kind
 
 # Work is counted in vector operations, of which a core does a few in a nanosecond.
 _WORK_TO_WAKE_A_THREAD = 200_000
@@ -47,19 +49,17 @@ class Cpu(HostMemory):
         self.lanes, self.copies = lanes or native.host().lanes, copies
         self.single_lanes = 2 * self.lanes
         self._team = Team(threads or len(own_cores()))
-        self._queue: list[bytes] = []
-        self._owners: list[Any] = []
-        self._work = self._most_blocks = 0
+        self._queue = Queue()
         self._script: list[Any] | None = None
         """While recording: the launches before each call, and that call."""
 
     def flush(self) -> None:
-        if not self._queue or self._script is not None:
+        if not self._queue.launches or self._script is not None:
             return
-        queue, owners, work, blocks = self._taken()
-        cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + len(queue) * _WORK_TO_SHARE_A_LAUNCH
-        threads = min(self._team.size, blocks, max(work // cost_of_a_thread, 1))
-        self._team.run(b"".join(queue), len(queue), threads, owners)
+        queue = self._taken()
+        cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + queue.launches * _WORK_TO_SHARE_A_LAUNCH
+        threads = min(self._team.size, queue.most_blocks, max(queue.work // cost_of_a_thread, 1))
+        self._team.run(bytes(queue.packed), queue.launches, threads, queue.owners)
 
     wait = flush
 
@@ -70,45 +70,55 @@ class Cpu(HostMemory):
         else:
             self._script.append((self._taken(), call))
 
-    def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
-        """They are copied into the queue as they were packed, which takes no time in Python."""
+    def _record(self, launches: Callable[[], None]) -> tuple[list[Any], Queue]:
         self.flush()
         script = self._script = []
         try:
             launches()
         finally:
-            self._script, (queue, owners, work, blocks) = None, self._taken()
+            self._script, last = None, self._taken()
+        return script, last
 
-        def repeat(count: int) -> None:
-            at_once = 1 if script else max(_MAX_QUEUED_WORK // work, 1)
-            for done in range(0, count, at_once):
+    def recorded(self, launches: Callable[..., None], *numbers: Array) -> Replay:
+        """Launches are copied into the queue as they were packed, which takes no time in Python.
+
+        The function is called on whole arrays, and so gives each parameter for all turns at once.
+        """
+        script, queue = self._record(lambda: launches(*(column[0] for column in numbers)))
+        if numbers:
+            # By now each kernel is compiled, and knows which parameters are single numbers.
+            script, queue = self._record(lambda: launches(*numbers))
+            assert not script
+        turns = queue.repeater()
+        fitting = min(_MAX_QUEUED_WORK // queue.work, _MAX_QUEUED_LAUNCHES // queue.launches)
+        at_once = 1 if script else max(fitting, 1)
+
+        def replay(count: int, first: int = 0) -> None:
+            for start in range(first, first + count, at_once):
                 for piece, call in script:
-                    self._enqueue(*piece)
+                    self._queue.extend(piece)
                     self.flush()
                     call()
-                copies = min(at_once, count - done)
-                self._enqueue(queue * copies, owners, work * copies, blocks)
+                self._queue.extend(turns(start, min(at_once, first + count - start)))
+                self._flush_if_full()
 
-        return repeat
+        return replay
 
     def meeting(self, own: Array, step: int, others: Sequence[Array]) -> Callable[[], None]:
         """A launch that adds to a counter in shared memory, and waits for others to reach it."""
         packed = meeting_launch(own.ctypes.data, step, [x.ctypes.data for x in others])
-        return lambda: self._enqueue([packed], None, 1, 1)
+        return lambda: self._enqueue(packed, None, 1, 1)
 
-    def _taken(self) -> tuple[list[bytes], list[Any], int, int]:
-        taken = self._queue, self._owners, self._work, self._most_blocks
-        self._queue, self._owners, self._work, self._most_blocks = [], [], 0, 0
+    def _taken(self) -> Queue:
+        taken, self._queue = self._queue, Queue()
         return taken
 
-    def _enqueue(self, launches: list[bytes], owner: Any, work: int, blocks: int) -> None:
-        self._queue += launches
-        self._owners.append(owner)
-        self._work += work
-        if blocks > self._most_blocks:
-            self._most_blocks = blocks
-        is_full = self._work > _MAX_QUEUED_WORK or len(self._queue) >= _MAX_QUEUED_LAUNCHES
-        if is_full:
+    def _enqueue(self, packed: bytes, owner: Any, work: int, blocks: int) -> None:
+        self._queue.add(packed, owner, work, blocks)
+        self._flush_if_full()
+
+    def _flush_if_full(self) -> None:
+        if self._queue.work > _MAX_QUEUED_WORK or self._queue.launches >= _MAX_QUEUED_LAUNCHES:
             self.flush()
 
     def for_chains(self, chains: int) -> Cpu:
@@ -145,7 +155,8 @@ class Cpu(HostMemory):
         entries, irregular = np.pad(neighbours.entries, [(0, 1), (0, 0)]), neighbours.irregular
         owned = (function, table, entries, irregular, data)
 
-        words = "q" * (HEADER_WORDS + 5 + 2 * kernel.fields)
+        first_parameter = HEADER_WORDS + 5 + 2 * kernel.fields
+        words = "q" * first_parameter
         words += "".join("d" if kind is Kind.REAL else "q" for kind in kernel.argument_kinds)
         pack = struct.Struct(words).pack
         geometry = (entries.ctypes.data, columns, irregular.ctypes.data)
@@ -154,13 +165,22 @@ class Cpu(HostMemory):
         piece = max(_WORK_PER_PIECE // (block_work * len(table)), 1)
         head = (function.address, blocks, len(words), piece, table.ctypes.data)
 
+        def for_first_turn(word: int, kind: Kind, value: Any) -> Any:
+            if kind is Kind.DATA or not np.ndim(value):
+                return value
+            self._queue.vary(word, np.array(value, DTYPES[kind]))
+            return value[0]
+
         def launch(given: Sequence[Field], parameters: Sequence[Any], rows: int) -> None:
+            if self._script is not None:
+                places = itertools.count(first_parameter)
+                parameters = list(map(for_first_turn, places, kernel.parameters, parameters))
             if takes_arrays:
                 copies = [np.array(x, float, order="C") if np.ndim(x) else x for x in parameters]
-                self._owners.append(copies)
+                self._queue.owners.append(copies)
                 parameters = [x.ctypes.data if np.ndim(x) else x for x in copies]
             handles = [word for field in given for word in (field.address, field.numbers)]
             packed = pack(*head, rows, *geometry, *handles, *parameters, *data_addresses)
-            self._enqueue([packed], (owned, given), rows * blocks * block_work, blocks)
+            self._enqueue(packed, (owned, given), rows * blocks * block_work, blocks)
 
         return launch

@@ -17,6 +17,11 @@ Program = Callable[[Stencil, Mapping[str, Field], Neighbours], Launch]
 """A compiled formula. It binds any stencil of its signature to the blocks of a table."""
 
 
+class Replay(Protocol):
+    def __call__(self, count: int, first: int = 0) -> None:
+        """Launch so many turns of a recording."""
+
+
 class Device(Protocol):
     """Runs stencils in the order in which they are launched, though maybe not at once."""
 
@@ -45,14 +50,17 @@ class Device(Protocol):
         self.flush()
         call()
 
-    def recorded(self, launches: Callable[[], None]) -> Callable[[int], None]:
-        """`count` ↦ the launches of a function that does nothing else, so many times over."""
+    def recorded(self, launches: Callable[..., None], *numbers: Array) -> Replay:
+        """Of a function that only launches. Its i-th turn takes entry i of each array of numbers.
 
-        def repeat(count: int) -> None:
-            for _ in range(count):
-                launches()
+        It may do arithmetic on those, for a sweep's parameters, but not look at them.
+        """
 
-        return repeat
+        def replay(count: int, first: int = 0) -> None:
+            for turn in range(first, first + count):
+                launches(*(column[turn] for column in numbers))
+
+        return replay
 
     def compile(
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]

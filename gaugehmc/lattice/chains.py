@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -12,10 +13,11 @@ from gaugehmc.errors import InputError, one_of
 from gaugehmc.jit import Codec, Field, Grid
 from gaugehmc.lattice.content import Component, Content, EachElement
 from gaugehmc.lattice.fourier import FourierSystem
+from gaugehmc.lattice.recorded import BATCH_SIZE, RecordedTransitions, is_worth_recording
 from gaugehmc.lattice.single import SingleSystem
 from gaugehmc.lattice.system import LatticeSystem
 from gaugehmc.lattice.terms import Matter, Tally, Term
-from gaugehmc.lattice.totals import fetch
+from gaugehmc.lattice.totals import Totals, fetch
 from gaugehmc.lattice.transfer import Transfer
 from gaugehmc.parallel.spread import own_part, spread
 from gaugehmc.sampler import model
@@ -31,6 +33,8 @@ from manifolds.tracing import Array
 STARTS = ("cold", "hot")
 _TRAJECTORIES_OF_LUCK = 64
 _MOST_FAILURES_IN_A_ROW = 5
+# By then, Python has cost about as much as the kernels of a recording take to compile.
+_REPEATS_BEFORE_RECORDING = 100
 
 
 class Theory(Protocol):
@@ -69,9 +73,13 @@ def hot(own: Component, position: Array, element: Array, seed: Array) -> Array:
     return model.random_point(own.manifold, stream, element)
 
 
-class LatticeChains:
-    batch_size = 1
+def _batch(outcome: Outcome, potentials: Sequence[Totals]) -> Batch:
+    action = sum(totals.values[..., 0] for totals in potentials)
+    means = {name: x for totals in potentials for name, x in totals.means.items()}
+    return Batch(outcome, action, {**means, "action": action})
 
+
+class LatticeChains:
     def __init__(self, theory: Theory, request: Request) -> None:
         self._request, self._content = request, theory.content
         self.system, q = open_system(theory, request)
@@ -79,7 +87,9 @@ class LatticeChains:
         self._transfer, self._functions = Transfer(self._grid, theory.content), request.observables
         self._luck: tuple[int, Luck] | None = None
         self._tally, self._failures = self.system.tally(), np.zeros(request.chains, int)
-        self.latest_update = 0
+        self.latest_update = self._repeats = 0
+        self._setting: Setting | None = None
+        self._recording: RecordedTransitions | None = None
 
     def started(self, init: Any) -> Self:
         grid, q = self._grid, self.state.q
@@ -110,8 +120,27 @@ class LatticeChains:
             self._luck = (group, draw_luck(stream))
         return Luck(self._luck[1].log_uniform[i], self._luck[1].stretch[i].item())
 
+    @property
+    def batch_size(self) -> int:
+        """A user's observables need the field after each trajectory."""
+        return BATCH_SIZE if self._recording and not self._request.observables else 1
+
     @np.errstate(all="ignore")
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
+        if setting != self._setting:
+            self._setting, self._repeats, self._recording = setting, 0, None
+        self._repeats += 1
+        if self._repeats == _REPEATS_BEFORE_RECORDING and is_worth_recording(self.system):
+            self._recording = RecordedTransitions(self.system, self._request, setting, self.state)
+        self.latest_update = first + count - 1
+        if self._recording is None:
+            return self._transition(first, setting)
+        outcome, potentials = self._recording.advance(first, count)
+        latest = [dataclasses.replace(x, limbs=x.limbs[-1]) for x in potentials]
+        self.state = self.state._replace(potential=latest)
+        return _batch(outcome, potentials)
+
+    def _transition(self, first: int, setting: Setting) -> Batch:
         request, system = self._request, self.system
         stream, own = Stream(request.seed, None, first), self.state.potential
         state = self.state._replace(potential=own + system.refresh_matter(self.state.q, stream))
@@ -129,17 +158,14 @@ class LatticeChains:
                     "trajectories in a row: raise its max_iterations or take heavier quarks, and "
                     "see that any spectrum that you gave covers the singular values"
                 )
-        self.latest_update = first
-        return self._batch(Outcome(*(np.full((1, request.chains), member) for member in outcome)))
+        members = (np.full((1, request.chains), member) for member in outcome)
+        return self._present(Outcome(*members))
 
     def example(self) -> Batch:
-        return self._batch(model.blank_outcome(self._request.chains))
+        return self._present(model.blank_outcome(self._request.chains))
 
-    def _batch(self, outcome: Outcome) -> Batch:
-        potential = self.state.potential
-        action = sum(totals.values[None, :, 0] for totals in potential)
-        means = {name: x[None] for totals in potential for name, x in totals.means.items()}
-        return Batch(outcome, action, {**means, "action": action})
+    def _present(self, outcome: Outcome) -> Batch:
+        return _batch(outcome, [Totals(x.divisors, x.limbs[None]) for x in self.state.potential])
 
     def measure(self, batch: Batch) -> dict[str, Array]:
         results = self._transfer.observe(self._functions, self.state.q)
@@ -162,8 +188,13 @@ class LatticeChains:
     def _tallied(self, name: str, _: Field) -> Array:
         return getattr(self._tally, name)
 
+    def _make_room(self) -> None:
+        """For a copy of the state. A recording is of small fields, and holds their addresses."""
+        if not self._recording:
+            self.system.release_proposal()
+
     def points(self) -> Array:
-        self.system.release_proposal()
+        self._make_room()
         return self._transfer.points(self.state.q)
 
     def _kept(self) -> Field:
@@ -182,5 +213,5 @@ class LatticeChains:
             self._grid.upload(self._kept(), own_part(memory["p"], self._grid.domain))
 
     def stored(self) -> Array:
-        self.system.release_proposal()
+        self._make_room()
         return self._transfer.stored(self.state.q)

@@ -16,6 +16,8 @@ from manifolds import Manifold, MatrixGroup, Product
 from manifolds.product import Copies
 from manifolds.tracing import Array
 
+_OF_WHOLE_SITES = ("positions", "accepted")
+
 
 @dataclass(frozen=True, eq=False)
 class Component:
@@ -96,7 +98,7 @@ class EachElement:
         *writes: str,
     ) -> None:
         def places(names: Sequence[str], element: int) -> list[At]:
-            return [At(name, 0 if name == "positions" else element) for name in names]
+            return [At(name, 0 if name in _OF_WHOLE_SITES else element) for name in names]
 
         self._sweeps = []
         for component in components:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil
 from gaugehmc.lattice.totals import Density, Summation
-from manifolds.protocol import Failure, Manifold
+from manifolds.protocol import Drift, Failure, Manifold
 from manifolds.tracing import Array
 
 # At each site: log-Jacobians, solver iterations, and a count of each kind of failure.
@@ -23,23 +23,38 @@ class DriftSweep(Protocol):
 
     def totals(self) -> tuple[Array, Array, Array]:
         """Each chain's failure, log-Jacobian and iterations since this was last asked."""
+        return 0, 0.0, 0
+
+
+def _at_rest(manifold: Manifold) -> tuple[Array, Drift]:
+    q = manifold.origin
+    p = manifold.momentum(q, np.zeros(manifold.normals_per_momentum))
+    return p, manifold.drift(q, p, 1.0)
+
+
+def is_silent(manifold: Manifold) -> bool:
+    """Whether the drift reports no failure, Jacobian or iterations, as a geodesic does not."""
+    if manifold.drift_info.exact is None:
+        return False
+    # Anything that was computed from the point is one of NumPy's numbers.
+    return all(type(x) in (int, float) and x == 0 for x in _at_rest(manifold)[1][2:])
 
 
 def only_moves_points(manifold: Manifold) -> bool:
-    """Whether the drift leaves the momenta alone and reports nothing, as a group's does."""
-    if manifold.drift_info.exact is None:
+    """Whether the drift is silent and leaves the momenta alone, as a group's does."""
+    if not is_silent(manifold):
         return False
-    q = manifold.origin
-    p = manifold.momentum(q, np.zeros(manifold.normals_per_momentum))
-    end = manifold.drift(q, p, 1.0)
-    return end.p is p and not any(isinstance(x, np.ndarray | np.generic) for x in end[2:])
+    p, end = _at_rest(manifold)
+    return end.p is p
 
 
 def drift_sweep(grid: Grid, manifold: Manifold, elements: range) -> DriftSweep:
-    return (_PointsOnly if only_moves_points(manifold) else _Tallied)(grid, manifold, elements)
+    if only_moves_points(manifold):
+        return _PointsOnly(grid, manifold, elements)
+    return (_Silent if is_silent(manifold) else _Tallied)(grid, manifold, elements)
 
 
-class _PointsOnly:
+class _PointsOnly(DriftSweep):
     def __init__(self, grid: Grid, manifold: Manifold, elements: range) -> None:
         def drift(q: Array, p: Array, dt: Array) -> Array:
             return manifold.drift(q, p, dt).q
@@ -52,11 +67,23 @@ class _PointsOnly:
     ) -> None:
         self._sweep(sign * dt, q=q, p=p, moved=moved)
 
-    def totals(self) -> tuple[Array, Array, Array]:
-        return 0, 0.0, 0
+
+class _Silent(DriftSweep):
+    def __init__(self, grid: Grid, manifold: Manifold, elements: range) -> None:
+        def drift(q: Array, p: Array, sign: Array, dt: Array) -> tuple[Array, Array]:
+            end = manifold.drift(q, sign * p, dt)
+            return end.q, sign * end.p
+
+        rows = [Row([At("q", e), At("p", e)], [At("moved", e), At("p", e)]) for e in elements]
+        self._sweep = grid.sweep(Stencil(drift, rows))
+
+    def move(
+        self, q: Field, p: Field, moved: Field, sign: float, dt: float, is_detour: bool
+    ) -> None:
+        self._sweep(sign, dt, q=q, p=p, moved=moved)
 
 
-class _Tallied:
+class _Tallied(DriftSweep):
     """Sites keep their own tallies, so that a whole trajectory needs only one sum."""
 
     def __init__(self, grid: Grid, manifold: Manifold, elements: range) -> None:

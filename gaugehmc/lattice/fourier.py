@@ -40,6 +40,10 @@ class FourierSystem(LatticeSystem):
         # Room for what the transforms hold.
         grid.field(content.momenta * 4)
 
+    @property
+    def only_launches(self) -> bool:
+        return False
+
     @functools.cached_property
     def _powers(self) -> dict[float, Array]:
         *full, last = self.grid.layout.shape

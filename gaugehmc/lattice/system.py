@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from gaugehmc.jit import At, Field, Grid
+from gaugehmc.jit import At, Codec, Field, Grid
+from gaugehmc.jit.reduction import PerChain
 from gaugehmc.lattice.content import Component, Content, EachElement, clearing
-from gaugehmc.lattice.drifts import drift_sweep
+from gaugehmc.lattice.drifts import drift_sweep, is_silent
 from gaugehmc.lattice.terms import Matter, Tally, Term
-from gaugehmc.lattice.totals import Density, Summation, Totals, fetch
-from gaugehmc.sampler.hmc import State, System
+from gaugehmc.lattice.totals import Density, Summation, Totals, change_of_action, fetch
+from gaugehmc.sampler.hmc import Energy, State, System
 from gaugehmc.sampler.model import Request
 from gaugehmc.sampler.randomness import Purpose, Stream
 from manifolds.protocol import Drift
-from manifolds.tracing import Array, Data, choose
+from manifolds.tracing import Array, choose
 
 _BURST_SECONDS = 0.005
 _LONGEST_BURST = 20
@@ -51,10 +52,8 @@ def project(own: Component, q: Array, element: Array) -> Array:
     return own.manifold.project(q)
 
 
-def select(
-    own: Component, new: Array, old: Array, position: Array, element: Array, accepted: Data
-) -> Array:
-    return choose(accepted[position[..., 0]] > 0, new, old)
+def select(own: Component, new: Array, old: Array, accepted: Array, element: Array) -> Array:
+    return choose(accepted[..., 0] > 0, new, old)
 
 
 def mix(own: Component, q: Array, old: Array, fresh: Array, _: Array, persistence: Array) -> Array:
@@ -62,10 +61,8 @@ def mix(own: Component, q: Array, old: Array, fresh: Array, _: Array, persistenc
     return p, p
 
 
-def keep(
-    own: Component, new: Array, old: Array, position: Array, _: Array, accepted: Data
-) -> Array:
-    return choose(accepted[position[..., 0]] > 0, new, -old)
+def keep(own: Component, new: Array, old: Array, accepted: Array, element: Array) -> Array:
+    return choose(accepted[..., 0] > 0, new, -old)
 
 
 def _kinetic_density(own: Component) -> Density:
@@ -76,7 +73,7 @@ def _kinetic_density(own: Component) -> Density:
 
 
 class LatticeSystem(System):
-    """The state of the chains is never written: the first drift goes to another field.
+    """No move writes the state of the chains: the first drift goes to another field.
 
     The terms of the matter are numbered first, and its values come last in a potential.
     """
@@ -101,16 +98,24 @@ class LatticeSystem(System):
         self.proposal = grid.field(content.points)
         self.momenta = grid.field(content.momenta, shared="momenta")
         self.kept = Momenta(grid.field(content.momenta)) if request.keeps_momenta else None
+        self.per_chain = PerChain(grid)
+        self.accepted = self.per_chain.grid.field(Codec(1))
         self._mix = EachElement(grid, components, mix, ["q", "kept", "p"], "kept", "p")
-        self._keep = EachElement(grid, components, keep, ["p", "kept", "positions"], "kept")
+        self._keep = EachElement(grid, components, keep, ["p", "kept", "accepted"], "kept")
         if request.moves.has_shifts:
             self._displaced, self._force = grid.field(content.points), grid.field(content.momenta)
         self._refresh = EachElement(grid, components, refresh, ["q", "positions"], "p")
         self._drifts = [drift_sweep(grid, own.manifold, own.elements) for own in components]
         self._project = EachElement(grid, components, project, ["q"], "q")
         self._clear = clearing(grid, components)
-        self._select = EachElement(grid, components, select, ["q", "old", "positions"], "q")
+        self._select = EachElement(grid, components, select, ["new", "q", "accepted"], "q")
         self._kinetic = Summation(grid, *map(_kinetic_density, components), pending=2)
+
+    @property
+    def only_launches(self) -> bool:
+        """Whether a trajectory does nothing else, and so can be recorded."""
+        spaces = (own.manifold for own in self.content.components)
+        return not self.matter and all(map(is_silent, spaces))
 
     def solve_to(self, tolerance: float | None) -> None:
         """Make forces this accurate, or with None as accurate as they were asked to be."""
@@ -186,26 +191,36 @@ class LatticeSystem(System):
         failed, *columns = zip(*(matter.tally() for matter in self.matter), rest, strict=True)
         return Tally(np.any(failed, axis=0), *map(np.hstack, columns))
 
-    def energy_change(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> Array:
+    def energy_change(self, before: Energy, after: Energy) -> Array:
         old, new = before[0] + before[1], after[0] + after[1]
         fetch(self.grid, old + new)
-        return Totals.change_of_action(old, new)
+        return change_of_action([x.limbs for x in old], [x.limbs for x in new])
 
     def select(self, accepted: Array, new: State, old: State) -> State:
-        if self.kept:
-            self._keep(accepted, p=new.p.field, kept=self.kept.field, positions=self.grid.positions)
+        is_mixed = accepted.any() and not accepted.all()
+        if self.kept or is_mixed:
+            self.per_chain.write(self.accepted, accepted[None].astype(float))
+            self.select_momenta(new)
         new, old = new._replace(p=self.kept), old._replace(p=self.kept)
-        if not accepted.any():
-            return old
-        if not accepted.all():
-            self._select(accepted, q=new.q, old=old.q, positions=self.grid.positions)
+        if is_mixed:
+            self.select_points(new, old)
             potential = [
                 dataclasses.replace(a, limbs=choose(accepted, a.limbs, b.limbs))
                 for a, b in zip(new.potential, old.potential, strict=True)
             ]
-            new = new._replace(potential=potential)
+            return old._replace(potential=potential)
+        if not accepted.any():
+            return old
         self.proposal = old.q
         return new
+
+    def select_points(self, new: State, old: State) -> None:
+        """By the field `accepted`, into that of the old state."""
+        self._select(new=new.q, q=old.q, accepted=self.accepted)
+
+    def select_momenta(self, new: State) -> None:
+        if self.kept:
+            self._keep(p=new.p.field, kept=self.kept.field, accepted=self.accepted)
 
     def force_sizes(self, q: Field) -> Array:
         """The RMS force on an element, for each chain and term."""

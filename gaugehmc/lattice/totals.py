@@ -38,7 +38,7 @@ class Totals:
     divisors: Mapping[str, float]
     """What turns each quantity but the first into a mean."""
     limbs: Array = None
-    """With the axes (chain, quantity, limb). The first quantity is the action."""
+    """With the last axes (chain, quantity, limb). The first quantity is the action."""
     by_site: Field | None = None
 
     @property
@@ -47,13 +47,14 @@ class Totals:
 
     @property
     def means(self) -> dict[str, Array]:
-        pairs = zip(self.divisors.items(), self.values.T[1:], strict=True)
-        return {name: total / divisor for (name, divisor), total in pairs}
+        values = self.values
+        return {name: values[..., i] / x for i, (name, x) in enumerate(self.divisors.items(), 1)}
 
-    @staticmethod
-    def change_of_action(before: Sequence[Totals], after: Sequence[Totals]) -> Array:
-        pairs = zip(after, before, strict=True)
-        return sums.value(sum(new.limbs[:, 0] - old.limbs[:, 0] for new, old in pairs))
+
+def change_of_action(before: Sequence[Array], after: Sequence[Array]) -> Array:
+    """From the limbs of some totals."""
+    pairs = zip(after, before, strict=True)
+    return sums.value(sum(new[..., 0, :] - old[..., 0, :] for new, old in pairs))
 
 
 def fetch(grid: Grid, totals: Sequence[Totals]) -> None:

@@ -21,6 +21,8 @@ _FINE_SHARE = 0.1
 _FINEST = 0.125
 
 Moves: TypeAlias = Schedule | OwnMoves
+Energy: TypeAlias = tuple[Any, Any]
+"""The potential, and the kinetic energy."""
 
 
 class Setting(NamedTuple):
@@ -38,6 +40,9 @@ class Setting(NamedTuple):
     """For NUTS. 2ᵏ states span only 2ᵏ - 1 steps, so a doubling can leap from just under half a
     period to just over a whole one unseen. Ends that reach over half a step further cannot."""
     masses: Masses | None = None
+
+    def length_for(self, stretch: Array) -> Array:
+        return self.length * (1 + self.jitter * stretch)
 
     def steps_for(self, length: Array) -> Array:
         if isinstance(self.step_size, float) and not self.step_size:
@@ -99,8 +104,8 @@ class System(Dynamics, Protocol):
     def potential(self, q: Any) -> Any:
         """Not finite if q is not."""
 
-    def energy_change(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> Array:
-        """ΔH for each chain, between two pairs (potential, kinetic energy)."""
+    def energy_change(self, before: Energy, after: Energy) -> Array:
+        """ΔH for each chain."""
 
     def finish(self, end: Drift) -> Drift:
         """The end of a trajectory, less the rounding error that would build up over a long run."""
@@ -114,38 +119,69 @@ def trajectory(system: System, moves: Moves, q: Any, p: Any, dt: Array, steps: A
     return system.integrated(moves, q, p, dt, steps)
 
 
-class Proposal(NamedTuple):
-    end: Drift
-    potential: Any
-    delta_h: Array
-    """+∞ where a force, the state or an energy was not finite, or a drift failed."""
-
-
-def conclude(system: System, energy: tuple[Any, Any], end: Drift) -> Proposal:
-    """Flip the momenta, which makes a trajectory its own inverse, and compare with the start."""
+def _flip(system: System, end: Drift) -> tuple[Drift, Energy]:
+    """Reversed momenta make a trajectory its own inverse."""
     end = system.finish(end)
     end = end._replace(p=-end.p)
-    potential = system.potential(end.q)
-    # A force that is not finite stays in the momentum, and so shows in the energy.
-    delta_h = system.energy_change(energy, (potential, system.kinetic_energy(end.q, end.p)))
+    return end, (system.potential(end.q), system.kinetic_energy(end.q, end.p))
+
+
+def _if_valid(delta_h: Array, end: Drift) -> Array:
+    """+∞ where a drift failed, or anything was not finite: a force then stays in the momentum."""
     is_valid = np.isfinite(delta_h + end.log_jacobian) & (end.failure == 0)
-    return Proposal(end, potential, np.where(is_valid, delta_h, np.inf))
+    return np.where(is_valid, delta_h, np.inf)
 
 
-def transition(
-    system: System, moves: Moves, setting: Setting, state: State, stream: Stream, luck: Luck
-) -> tuple[State, Outcome, tuple[Any, Any]]:
-    """With the potential and kinetic energy that the trajectory began with."""
+class Proposal(NamedTuple):
+    end: Drift
+    delta_h: Array
+
+
+def conclude(system: System, before: Energy, end: Drift) -> Proposal:
+    """What the accept test would see of a trajectory."""
+    end, after = _flip(system, end)
+    return Proposal(end, _if_valid(system.energy_change(before, after), end))
+
+
+class Attempt(NamedTuple):
+    """A transition up to its accept test, with the states that either answer leads to."""
+
+    old: State
+    new: State
+    before: Energy
+    after: Energy
+    end: Drift
+
+
+def attempt(
+    system: System, moves: Moves, setting: Setting, state: State, stream: Stream, length: Array
+) -> Attempt:
     p = system.refresh(state.q, stream)
     if state.p is not None:
         p, kept = system.mix(state.q, state.p, p, setting.persistence)
         # A second flip follows the test. So a chain goes on if it accepts, and turns back if not.
         state = state._replace(p=-kept)
-    energy = (state.potential, system.kinetic_energy(state.q, p))
-    length = setting.length * (1 + setting.jitter * luck.stretch)
+    before = (state.potential, system.kinetic_energy(state.q, p))
     steps = setting.steps_for(length)
-    path = trajectory(system, moves, state.q, p, length / steps, steps)
-    end, potential, delta_h = conclude(system, energy, path)
-    accepted = luck.log_uniform < end.log_jacobian - delta_h + setting.allowance
+    end, after = _flip(system, trajectory(system, moves, state.q, p, length / steps, steps))
+    return Attempt(state, State(end.q, after[0], -end.p), before, after, end)
+
+
+def metropolis(
+    delta_h: Array, end: Drift, log_uniform: Array, allowance: Array
+) -> tuple[Array, Array]:
+    """ΔH, and whether to accept: with probability min(1, |det| exp(-ΔH))."""
+    delta_h = _if_valid(delta_h, end)
+    return delta_h, log_uniform < end.log_jacobian - delta_h + allowance
+
+
+def transition(
+    system: System, moves: Moves, setting: Setting, state: State, stream: Stream, luck: Luck
+) -> tuple[State, Outcome, Energy]:
+    """With the energy that the trajectory began with."""
+    length = setting.length_for(luck.stretch)
+    old, new, before, after, end = attempt(system, moves, setting, state, stream, length)
+    change = system.energy_change(before, after)
+    delta_h, accepted = metropolis(change, end, luck.log_uniform, setting.allowance)
     outcome = Outcome(delta_h, accepted, end.failure, end.log_jacobian, end.iterations, length)
-    return system.select(accepted, State(end.q, potential, -end.p), state), outcome, energy
+    return system.select(accepted, new, old), outcome, before

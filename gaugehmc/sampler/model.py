@@ -93,6 +93,10 @@ class Period(NamedTuple):
     def includes(self, trajectory: int) -> bool:
         return (trajectory - self.first) % self.every == 0
 
+    def wait_after(self, trajectory: int) -> int:
+        """The trajectories up to the next of these."""
+        return (self.first - trajectory - 1) % self.every + 1
+
 
 class Meter(NamedTuple):
     """Something that is measured on the present state, now and then."""
@@ -106,8 +110,9 @@ class Meter(NamedTuple):
 class Chains(Protocol):
     """A model's chains on a device."""
 
-    batch_size: int
-    """The most trajectories that one call of `advance` takes."""
+    @property
+    def batch_size(self) -> int:
+        """The most trajectories that the next call of `advance` takes, at the latest setting."""
 
     def advance(self, first: int, count: int, setting: Setting) -> Batch:
         """Make the transitions with these numbers."""
@@ -118,8 +123,7 @@ class Chains(Protocol):
     def measure(self, batch: Batch) -> dict[str, Array]:
         """The user's observables for the latest batch."""
 
-    def meters(self) -> Sequence[Meter]:
-        """There are none unless `batch_size` is 1."""
+    def meters(self) -> Sequence[Meter]: ...
 
     def points(self) -> Array:
         """The state of every chain, in host memory. Under MPI it is `Spread`."""

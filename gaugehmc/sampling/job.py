@@ -19,7 +19,7 @@ from gaugehmc.progress import Report
 from gaugehmc.run import Run
 from gaugehmc.sampler.adaptation import warmup_for
 from gaugehmc.sampler.hmc import Setting
-from gaugehmc.sampler.model import Batch, Meter, Request, point_spec
+from gaugehmc.sampler.model import Batch, Meter, Period, Request, point_spec
 from gaugehmc.sampler.points import PointChains
 from gaugehmc.sampling.plan import Plan
 from gaugehmc.sampling.stopping import Clock
@@ -134,7 +134,9 @@ class Job:
     def _draw(self, report: Report) -> Iterator[None]:
         chains, history, accepted = self._chains, self._history, _RunningMean()
         method, warmup, count = self._warmup.tuned(), self._warmup.state.done, 1
-        setting = method.setting()
+        setting, pauses = method.setting(), [meter.period for meter in self._meters]
+        if self._archive:
+            pauses.append(Period(self._archive.every, self._archive.every))
         while history.length < self._draws:
             began = time.perf_counter()
             done = warmup + history.length
@@ -154,7 +156,8 @@ class Job:
             report("sampling", history.length, self._draws, accepted.including(batch))
             yield
             affordable = max(int(count * _SECONDS_PER_BATCH / max(seconds, 1e-6)), 1)
-            count = min(affordable, chains.batch_size, self._draws - history.length)
+            waits = (period.wait_after(history.length) for period in pauses)
+            count = min(affordable, chains.batch_size, self._draws - history.length, *waits)
 
     def _heat(self, number: int) -> Batch:
         assert isinstance(self._chains, GaugeChains)

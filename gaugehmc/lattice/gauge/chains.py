@@ -91,7 +91,7 @@ class GaugeChains(LatticeChains):
         self._take_potential()
         self.latest_update = number
         blank = model.blank_outcome(self._request.chains)
-        return self._batch(blank._replace(accepted=np.ones_like(blank.accepted)))
+        return self._present(blank._replace(accepted=np.ones_like(blank.accepted)))
 
     def measure(self, batch: Batch) -> dict[str, Array]:
         compiled = {name: x[None] for name, x in self._each_draw.probe(self.state.q).items()}

@@ -16,7 +16,7 @@ from gaugehmc.jit import At, Codec, Grid, Row, Stencil, cache, cpu, native, open
 from gaugehmc.jit.cpu import Cpu
 from gaugehmc.jit.layout import Layout
 from manifolds import SU, Euclidean
-from manifolds.tracing import Scratch
+from manifolds.tracing import Scratch, Spec
 
 WIDTHS = [2, 4, 8]
 
@@ -285,3 +285,19 @@ def test_concurrent_runs_share_a_cold_cache_and_a_later_one_compiles_nothing(tmp
     assert results == {
         run("from gaugehmc.jit.native import Processor; del Processor.object_code; ")
     }
+
+
+@pytest.mark.parametrize("accumulators", [2, 12, 24])
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_large_products_read_their_factors_in_any_order(accumulators, dtype, rng, monkeypatch):
+    monkeypatch.setattr(native.Processor, "registers", accumulators * 4 // 3 + 1)
+    square, wide = Spec((9, 9), dtype), Spec((9, 7), dtype)
+
+    def products(x):
+        u, v = square.from_reals(x[: square.size]), wide.from_reals(x[square.size :])
+        twice = u.conj().T @ (u.T @ v)
+        return wide.to_reals((twice @ twice.conj().T) @ u.conj() @ u[::-1] @ v)
+
+    points = rng.normal(size=(5, square.size + wide.size))
+    result = map_kernel(Cpu(), products, points, wide.size)
+    np.testing.assert_allclose(result, [products(x) for x in points], rtol=0, atol=1e-8)

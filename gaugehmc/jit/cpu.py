@@ -132,7 +132,7 @@ class Cpu(HostMemory):
         self, stencil: Stencil, fields: Mapping[str, Field], parameters: Sequence[Any]
     ) -> Program:
         traced = trace_kernel(stencil, fields, parameters)
-        body = VectorLowering(self.copies).subroutine(traced.body)
+        body = VectorLowering(self.copies, native.host().registers).subroutine(traced.body)
         kernel = dataclasses.replace(traced, body=body)
         # The one count misses the turns of loops, and the other what a function expands to.
         block_work = max(body.size, traced.body.operations.total()) + len(body.inputs)

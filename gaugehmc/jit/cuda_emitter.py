@@ -114,6 +114,9 @@ class _Emitter(Walker):
     def on_scratch(self, node: Node) -> str:
         return self._array("double", node.attr)
 
+    def on_stored(self, node: Node, *values: str) -> str:
+        return self.on_write(node, self._array("double", len(values)), "0", *values)
+
     def on_read(self, node: Node, memory: str, index: str) -> str:
         return self.emit(node.kind, f"{memory}[{index} + {node.attr}]")
 

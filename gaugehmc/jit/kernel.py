@@ -19,7 +19,7 @@ from manifolds.tracing.graph import Kind, Node
 # A kernel with any other operation computes in float64, from whose bits most functions are built.
 _IN_SINGLE_PRECISION = {"constant", "copy", "add", "sub", "mul", "div", "neg", "fma", "select"}
 _IN_SINGLE_PRECISION |= {"lt", "le", "eq", "ne", "and", "or", "xor", "sqrt", "fabs", "result"}
-_IN_SINGLE_PRECISION |= {"to_real", "scratch", "read", "write"}
+_IN_SINGLE_PRECISION |= {"to_real", "scratch", "read", "write", "stored"}
 
 
 @dataclass(frozen=True)

@@ -257,6 +257,17 @@ class Emitter(Walker):
     def on_scratch(self, node: Node) -> Value:
         return self.uniform(self.allocate(node.attr), node.kind)
 
+    def on_stored(self, node: Node, *values: Any) -> Value:
+        """Numbers that lie side by side in a field are read where they are."""
+        first = values[0]
+        if isinstance(first, Stored) and first.element in ("", self.real):
+            places = [(x.pointer, x.index) if isinstance(x, Stored) else None for x in values]
+            if places == [(first.pointer, first.index + i) for i in range(len(values))]:
+                return self.uniform(self.element(first.pointer, first.index), node.kind)
+        pointer = self.allocate(len(values))
+        self.store_all(pointer, values, [Kind.REAL] * len(values))
+        return self.uniform(pointer, node.kind)
+
     def _addresses(self, pointer: str, index: Any, offset: int, private: bool) -> list[str]:
         """Where each lane finds its own entry, in data or in memory that is private to it.
 

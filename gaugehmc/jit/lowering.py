@@ -7,15 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from gaugehmc.jit.looped_product import Results, looped_product
 from manifolds.tracing import Array, Function, Spec, Tracer, graph, products, regions
 from manifolds.tracing.functions import Subroutine
 from manifolds.tracing.graph import Kind, Node, constant
 from manifolds.tracing.special import COMPOSITES
 from manifolds.tracing.walker import Rebuilder
 
-# Sums that a product's inner loop keeps in registers: enough to hide the latency of an fma, and
-# few enough for the 16 registers of AVX2.
-_MAX_ACCUMULATORS = 12
 _ABREAST = 4
 
 
@@ -23,10 +21,13 @@ class Lowering(Rebuilder):
     formulas: Mapping[str, Callable[..., Array]] = COMPOSITES
     """For the primitives that the device lacks."""
     min_turns_abreast = 256
+    accumulators = 12
+    """The sums that a product's inner loop has registers for."""
 
     def __init__(self) -> None:
         self.lowered: dict[Subroutine, Subroutine] = {}
         self.tables: dict[tuple[Node, ...], Node] = {}
+        self._products: Results = {}
 
     def subroutine(self, original: Subroutine) -> Subroutine:
         if original not in self.lowered:
@@ -111,10 +112,11 @@ class Lowering(Rebuilder):
         b = np.reshape(right, (product.inner, product.columns, product.parts))
         if left[0].kind is Kind.DATA:
             # Transposed, so that the long side of the data fills the accumulators.
-            result = _looped_product(b.swapaxes(0, 1), left[0].attr.values.T[..., None])
+            data = left[0].attr.values.T[..., None]
+            result = looped_product(b.swapaxes(0, 1), data, self.accumulators, self._products)
             return list(result.swapaxes(0, 1).flat)
         a = np.reshape(left, (product.rows, product.inner, product.parts))
-        return list(_looped_product(a, b).flat)
+        return list(looped_product(a, b, self.accumulators, self._products).flat)
 
 
 @functools.cache
@@ -153,38 +155,5 @@ def added(total: Node, term: regions.Term) -> Node:
 
 
 def _in_memory(array: Array) -> Node:
-    if array.dtype != object:
-        return products.data_node(array)
     nodes = [Tracer(entry).astype(float).entries.item() for entry in array.flat]
     return regions.write(regions.allocate(array.size), constant(0), nodes)
-
-
-def _looped_product(a: Array, b: Array) -> Array:
-    """AB for arrays (row, column, part), a strip of one row of the result at a time."""
-    (rows, inner, parts), columns = a.shape, b.shape[1]
-    strips = -(-columns * parts // _MAX_ACCUMULATORS)
-    width = -(-columns // strips)
-    row_size = strips * width * parts
-    left = _in_memory(a)
-    right = _in_memory(np.pad(b, [(0, 0), (0, strips * width - columns), (0, 0)]))
-    dtype = np.complex128 if parts == 2 else np.float64
-    entry, strip = Spec((), dtype), Spec((width,), dtype)
-
-    def read(memory: Node, start: Node, spec: Spec) -> Tracer:
-        return spec.build(regions.read(memory, start, i) for i in range(spec.size))
-
-    def one_row(i: Node, result: list[Node]) -> list[Node]:
-        def one_strip(j: Node, result: list[Node]) -> list[Node]:
-            def one_term(k: Node, sums: list[Node]) -> list[Node]:
-                factor = read(left, i * (inner * parts) + k * parts, entry)
-                terms = factor * read(right, j * strip.size + k * row_size, strip)
-                return strip.nodes(strip.build(iter(sums)) + terms)
-
-            sums = regions.loop(constant(inner), [constant(0.0)] * strip.size, one_term)
-            return [regions.write(result[0], i * row_size + j * strip.size, sums)]
-
-        return regions.loop(constant(strips), result, one_strip)
-
-    (result,) = regions.loop(constant(rows), [regions.allocate(rows * row_size)], one_row)
-    entries = [regions.read(result, constant(0), i) for i in range(rows * row_size)]
-    return np.array(entries).reshape(rows, -1, parts)[:, :columns]

@@ -24,6 +24,11 @@ class Processor:
         features = self.features.split(",")
         return 8 if "+avx512f" in features else 4 if "+avx2" in features else 2
 
+    @property
+    def registers(self) -> int:
+        """For vectors."""
+        return 16 if self.triple.startswith("x86") and self.lanes < 8 else 32
+
     def machine(self) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

@@ -29,8 +29,9 @@ class VectorLowering(Lowering):
     formulas = _FORMULAS
     min_turns_abreast = Lowering.min_turns_abreast // segments.SEGMENTS
 
-    def __init__(self, copies: int) -> None:
+    def __init__(self, copies: int, registers: int) -> None:
         super().__init__()
+        self.accumulators = registers * 3 // 4
         self._copies, self._may_group = copies, True
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.fermions.spin import number, spinor_shape
+from gaugehmc.fermions.spin import per_spinor, spinor_shape
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.layout import Checkerboard
 from gaugehmc.jit.reduction import PerChain
@@ -44,7 +44,7 @@ def copy(value: Array) -> Array:
 def combine(old: Array, new: Array, keeps: Array, factor: Array) -> Array:
     # By selection, since what has no weight may not be finite.
     kept = choose(keeps > 0, old, 0.0)
-    return choose(factor.real**2 + factor.imag**2 == 0, kept, kept + number(factor) * new)
+    return choose(factor.real**2 + factor.imag**2 == 0, kept, kept + per_spinor(factor) * new)
 
 
 def merge(even: Array, odd: Array, is_odd: Array) -> Array:

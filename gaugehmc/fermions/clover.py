@@ -47,9 +47,10 @@ def with_traces(lattice: GaugeLattice) -> GaugeLattice:
 
 
 def clover_blocks(strengths: Sequence[Array], dimensions: int) -> Array:
-    """C for c_sw = 1."""
+    """-½ Σ_{μ<ν} γ_μγ_ν ⊗ F_μν, which is C for c_sw = 1."""
     total: Array = 0
     for (mu, nu), f in zip(planes(dimensions), strengths, strict=True):
+        # The axes are (chirality, spin, colour, spin, colour).
         spin = gamma_product(dimensions, mu, nu)[:, :, None, :, None]
         total = total - spin * f[..., None, None, :, None, :]
     size = total.shape[-1] * total.shape[-2]
@@ -59,7 +60,8 @@ def clover_blocks(strengths: Sequence[Array], dimensions: int) -> Array:
 def clover_slopes(z: Array, dimensions: int) -> list[Array]:
     """The Λ_μν for which Re tr CZ = Σ_{μ<ν} Re tr F_μν Λ_μν, given Z for each chirality."""
     spins = dimensions // 2
-    z = z.reshape(*z.shape[:-2], *(spins, z.shape[-1] // spins) * 2)
+    colours = z.shape[-1] // spins
+    z = z.reshape(*z.shape[:-2], spins, colours, spins, colours)
     slopes = []
     for mu, nu in planes(dimensions):
         spin = gamma_product(dimensions, mu, nu).mT[:, :, None, :, None]
@@ -96,24 +98,27 @@ class Clover:
     """
 
     def __init__(self, board: Board, is_twisted: bool) -> None:
-        lattice = board.lattice
-        self._dimensions, size = lattice.dimensions, board.spinor.size // 4
-        self.strength = FieldStrength(board.grid, with_traces(lattice))
+        self._dimensions = board.lattice.dimensions
+        size = board.spinor.size // 4
+        inverse_parts = 2 if is_twisted else 1
+        self.strength = FieldStrength(board.grid, with_traces(board.lattice))
         self.diagonal = board.even.field(hermitian_codec(size))
-        self.inverse = board.odd.field(hermitian_codec(size), 1 + is_twisted)
+        self.inverse = board.odd.field(hermitian_codec(size), inverse_parts)
         self.log_det = board.odd.field(NUMBER)
 
         def clover_diagonal(*args: Array) -> Array:
-            return self.blocks(args[:-2], *args[-2:])
+            *strengths, mass, csw = args
+            return self.blocks(strengths, mass, csw)
 
         def clover_inverse(*args: Array) -> list[Array]:
-            twist = 1j * args[-1] * GAMMA5 * np.eye(size) if is_twisted else 0j
-            inverse, log_det = invert(clover_diagonal(*args[:-1]) + twist)
+            *strengths, mass, csw, mu = args
+            twist = 1j * mu * GAMMA5 * np.eye(size) if is_twisted else 0j
+            inverse, log_det = invert(self.blocks(strengths, mass, csw) + twist)
             parts = [(inverse + dagger(inverse)) / 2, 1j * (inverse - dagger(inverse)) / 2]
-            return [np.sum(log_det, axis=-1), *parts[: 1 + is_twisted]]
+            return [np.sum(log_det, axis=-1), *parts[:inverse_parts]]
 
         self.reads = reads = [At("f", i) for i in range(len(planes(self._dimensions)))]
-        writes = [At("log_det"), *(At("inverse", i) for i in range(1 + is_twisted))]
+        writes = [At("log_det"), *(At("inverse", i) for i in range(inverse_parts))]
         self._even = board.even.sweep(Stencil(clover_diagonal, [Row(reads, [At("diagonal")])]))
         self._odd = board.odd.sweep(Stencil(clover_inverse, [Row(reads, writes)]))
 

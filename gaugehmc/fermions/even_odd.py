@@ -18,7 +18,7 @@ import numpy as np
 
 from gaugehmc.fermions.board import Board, copy
 from gaugehmc.fermions.clover import Clover, hermitian_codec, times_blocks
-from gaugehmc.fermions.spin import BLOCKS, GAMMA5, half, whole
+from gaugehmc.fermions.spin import BLOCKS, GAMMA5, project, reconstruct
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.lattice.terms import step
 from manifolds import SU, MatrixGroup
@@ -41,7 +41,7 @@ class Couplings(NamedTuple):
 def _stored_rows(group: MatrixGroup, is_signed: bool) -> int:
     """The last row of SU(2) or SU(3) follows from the others, but not that of minus SU(3)."""
     is_implied = isinstance(group, SU) and (group.n == 2 or (group.n == 3 and not is_signed))
-    return group.n - is_implied
+    return group.n - 1 if is_implied else group.n
 
 
 @functools.cache
@@ -55,12 +55,12 @@ class EvenOdd:
     def __init__(self, board: Board, clover: Clover | None, is_twisted: bool) -> None:
         self.board, self.clover, self._is_twisted = board, clover, is_twisted
         self.couplings = Couplings(0.0, 0.0, 0.0)
-        lattice, self._grids = board.lattice, (board.even, board.odd)
-        self._group, self._dimensions = lattice.group, lattice.dimensions
-        self._rows = [
-            _stored_rows(self._group, mu == self._dimensions - 1) for mu in range(self._dimensions)
-        ]
-        codec = _link_codec(2 * sum(self._rows), self._group.n, self._group.dtype, board.dtype)
+        self._grids = (board.even, board.odd)
+        self._group: Any = board.lattice.group
+        self._dimensions = d = board.lattice.dimensions
+        self._directions = [(mu, sign) for mu in range(d) for sign in (1, -1)]
+        self._rows = [_stored_rows(self._group, mu == d - 1) for mu, _ in self._directions]
+        codec = _link_codec(sum(self._rows), self._group.n, self._group.dtype, board.dtype)
         self._links = [
             grid.once((grid, "links"), functools.partial(grid.field, codec)) for grid in self._grids
         ]
@@ -73,28 +73,32 @@ class EvenOdd:
         self.odd = board.work("odd", board.odd)
         """What `to_odd` left."""
         self._to_odd = self.on_odd(copy, [], ["odd"])
-        self._apply = self.on_even(_image, [], ["result"])
+        self._apply = self.on_even(copy, [], ["result"])
 
     def _narrowed(self, grid: Grid, original: Field) -> Field:
         """A field of clover blocks in this precision."""
         if original.layout is grid.layout:
             return original
         codec = hermitian_codec(self.board.spinor.size // 4, self.board.dtype)
-        own, elements = grid.field(codec, len(original.codecs)), range(len(original.codecs))
+        elements = range(len(original.codecs))
+        own = grid.field(codec, len(elements))
         sweep = grid.sweep(Stencil(copy, [Row([At("old", i)], [At("new", i)]) for i in elements]))
         self._copies.append(lambda: sweep(old=original, new=own))
         return own
 
     def _loading(self) -> Stencil:
         """Each site keeps the links to all its neighbours, so that a sweep reads them in order."""
-        d, sign = self._dimensions, self.board.time_sign
-        reads = [At("q", mu, x) for mu in range(d) for x in ((), step(d, mu, -1))]
-        reads += [sign, At(sign.field, sign.element, step(d, d - 1, -1))]
+        d, time_sign = self._dimensions, self.board.time_sign
+        reads = [At("q", mu, () if sign > 0 else step(d, mu, -1)) for mu, sign in self._directions]
+        reads += [time_sign, At(time_sign.field, time_sign.element, step(d, d - 1, -1))]
 
         def outward_links(*args: Array) -> Array:
-            links = [dagger(u) if i % 2 else u for i, u in enumerate(args[:-2])]
-            links[-2:] = [per_matrix(x) * u for x, u in zip(args[-2:], links[-2:], strict=True)]
-            kept = [u[..., : self._rows[i // 2], :] for i, u in enumerate(links)]
+            """U_μ(x) and U_μ(x - μ)†, of which the last two, in time, carry the boundary's sign."""
+            *links, sign_here, sign_behind = args
+            links[1::2] = map(dagger, links[1::2])
+            links[-2] = per_matrix(sign_here) * links[-2]
+            links[-1] = per_matrix(sign_behind) * links[-1]
+            kept = [u[..., :rows, :] for u, rows in zip(links, self._rows, strict=True)]
             return np.concatenate(kept, axis=-2)
 
         return Stencil(outward_links, [Row(reads, [At("links")])])
@@ -107,16 +111,20 @@ class EvenOdd:
         for narrow in self._copies:
             narrow()
 
+    def _link(self, links: Array, direction: int) -> Array:
+        first, rows = sum(self._rows[:direction]), self._rows[direction]
+        u = links[..., first : first + rows, :]
+        return u if rows == self._group.n else self._group.completed(u)
+
     def _hopping(self, links: Array, *neighbours: Array) -> Array:
-        """2H, from the spinors ahead and behind on each axis."""
-        group: Any = self._group
-        total, first = 0, 0
-        for i, psi in enumerate(neighbours):
-            e, rows = (-1) ** i * BLOCKS[self._dimensions][i // 2], self._rows[i // 2]
-            u, first = links[..., first : first + rows, :], first + rows
-            total = total + whole(
-                half(psi, e) @ (u if rows == group.n else group.completed(u)).mT, e
-            )
+        """2Hψ(x) = Σ_±μ (1 ∓ γ_μ) U_±μ(x) ψ(x ± μ), with U_-μ(x) = U_μ(x - μ)†."""
+        total = 0
+        for i, (mu, sign) in enumerate(self._directions):
+            e = sign * BLOCKS[self._dimensions][mu]
+            h = project(neighbours[i], e)
+            u = self._link(links, i)
+            # Colour is the last axis, so Uh is h Uᵀ.
+            total = total + reconstruct(h @ u.mT, e)
         return total
 
     def sweep(
@@ -128,10 +136,10 @@ class EvenOdd:
     ) -> Callable[..., None]:
         """`writes = formula(2Hψ, *reads, *parameters)`, with ψ the field "source"."""
         d = self._dimensions
-        neighbours = [At("source", 0, step(d, mu, sign)) for mu in range(d) for sign in (1, -1)]
+        neighbours = [At("source", 0, step(d, mu, sign)) for mu, sign in self._directions]
 
-        def hop(*args: Array) -> Any:
-            return formula(self._hopping(*args[: 1 + 2 * d]), *args[1 + 2 * d :])
+        def hop(links: Array, *args: Array) -> Any:
+            return formula(self._hopping(links, *args[: 2 * d]), *args[2 * d :])
 
         hop.__name__ = formula.__name__
         row = Row([At("links"), *neighbours, *reads], [At(name) for name in writes])
@@ -212,7 +220,3 @@ def _gamma5_d(hop: Array, psi: Array, *args: Array) -> Array:
     *blocks, mass, twist = args
     diagonal = times_blocks(blocks[0], psi) if blocks else mass * psi
     return GAMMA5 * (diagonal - hop / 2) + 1j * twist * psi
-
-
-def _image(image: Array) -> Array:
-    return image

@@ -13,7 +13,7 @@ import numpy as np
 from gaugehmc.fermions.board import Board
 from gaugehmc.fermions.clover import Clover, clover_slopes, with_traces
 from gaugehmc.fermions.even_odd import EvenOdd
-from gaugehmc.fermions.spin import BLOCKS, GAMMA5, half
+from gaugehmc.fermions.spin import BLOCKS, GAMMA5, project
 from gaugehmc.jit import At, Field, Row, Stencil
 from gaugehmc.lattice.content import Component, clearing
 from gaugehmc.lattice.gauge.forces import LoopForce
@@ -33,12 +33,13 @@ def _hopping_kick(board: Board) -> Stencil:
 
     def hopping_kick(x: Array, y: Array, time_sign: Array, *args: Array) -> list[Array]:
         """The part of 2 Re Y†γ₅HX that holds U is Re (Y₊ + eY₋)† U (X₊ - eX₋)(x + μ) + (X ↔ Y)."""
+        *by_axis, dt = args
         kicked = []
         for mu, e in enumerate(BLOCKS[d]):
-            p, u, x_ahead, y_ahead = args[4 * mu : 4 * mu + 4]
-            gradient = half(y, -e).mT @ half(x_ahead, e).conj()
-            gradient = gradient + half(x, -e).mT @ half(y_ahead, e).conj()
-            weight = per_matrix(args[-1] * time_sign) if mu == d - 1 else args[-1]
+            p, u, x_ahead, y_ahead = by_axis[4 * mu : 4 * mu + 4]
+            gradient = project(y, -e).mT @ project(x_ahead, e).conj()
+            gradient = gradient + project(x, -e).mT @ project(y_ahead, e).conj()
+            weight = per_matrix(dt * time_sign) if mu == d - 1 else dt
             kicked.append(p + weight * group.force(u, in_group(gradient)))
         return kicked
 
@@ -52,9 +53,11 @@ def _leaves(lattice: GaugeLattice) -> LoopSum:
     """Σ Re tr F_μν Λ_μν, with each plaquette taking Λ from its four corners."""
     group, path = with_traces(lattice).group, functools.partial(Path, lattice.dimensions)
 
-    def clover_pairing(plaquette: Array, *args: Array) -> Array:
-        *links, total = args[:4]
-        for u, corner in zip(links, args[4:], strict=True):
+    def clover_pairing(
+        plaquette: Array, u_mu: Array, u_nu: Array, u_mu_nu: Array, here: Array, *corners: Array
+    ) -> Array:
+        total = here
+        for u, corner in zip((u_mu, u_nu, u_mu_nu), corners, strict=True):
             total = total + group.transport(dagger(u), corner)
         return trace(total @ plaquette).real / 4
 
@@ -70,27 +73,28 @@ class CloverForce:
     """Gathers the Λ of δS = Σ Re tr δF_μν Λ_μν, and then takes their force at once."""
 
     def __init__(self, board: Board) -> None:
-        grid, lattice, self._board = board.grid, board.lattice, board
+        self._board = board
+        grid, lattice = board.grid, board.lattice
         d, group = lattice.dimensions, with_traces(lattice).group
         algebra = Component(group, range(len(planes(d))))
         self._slopes = grid.field(algebra.momentum_codec, len(algebra.elements))
-        self._clear, self._force = (
-            clearing(grid, [algebra]),
-            LoopForce(grid, lattice, [_leaves(lattice)]),
-        )
+        self._clear = clearing(grid, [algebra])
+        self._force = LoopForce(grid, lattice, [_leaves(lattice)])
         slopes = [At("slopes", i) for i in algebra.elements]
 
-        def added(old: tuple[Array, ...], z: Array) -> list[Array] | Array:
+        def added(old: list[Array], z: Array) -> list[Array] | Array:
             new = (x.real if group.dtype is np.float64 else x for x in clover_slopes(z, d))
             sums = [a + b for a, b in zip(old, new, strict=True)]
             return sums if len(sums) > 1 else sums[0]
 
         def clover_outer(x: Array, y: Array, *args: Array) -> list[Array] | Array:
-            x, y = (z.reshape(*z.shape[:-2], -1) for z in (-2 * args[-1] * x, GAMMA5 * y))
-            return added(args[:-1], x[..., :, None] * y.conj()[..., None, :])
+            *old, weight = args
+            x, y = (z.reshape(*z.shape[:-2], -1) for z in (-2 * weight * x, GAMMA5 * y))
+            return added(old, x[..., :, None] * y.conj()[..., None, :])
 
         def clover_trace(inverse: Array, is_odd: Array, *args: Array) -> list[Array] | Array:
-            return added(args[:-1], per_matrix(args[-1] * is_odd)[..., None] * inverse)
+            *old, weight = args
+            return added(old, per_matrix(weight * is_odd)[..., None] * inverse)
 
         self._outer = grid.sweep(Stencil(clover_outer, [Row([At("x"), At("y"), *slopes], slopes)]))
         row = Row([At("inverse"), board.is_odd, *slopes], slopes)

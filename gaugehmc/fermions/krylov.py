@@ -17,7 +17,7 @@ import numpy as np
 
 from gaugehmc.fermions.board import NUMBER
 from gaugehmc.fermions.even_odd import EvenOdd
-from gaugehmc.fermions.spin import dot, number
+from gaugehmc.fermions.spin import dot, per_spinor
 from gaugehmc.jit import At, Codec, Field, Row, Stencil, plain_codec, sums
 from manifolds.tracing import Array, Spec, choose
 
@@ -51,8 +51,8 @@ def _scalars(name: str, *which: Scalar) -> list[At]:
 
 
 def begin(r: Array, p: Array, scale: Array, beta: Array) -> tuple[Array, Array, Array]:
-    r = choose(scale > 0, number(scale) * r, 0.0)
-    return np.zeros_like(r), r, choose(beta > 0, r + number(beta) * p, r)
+    r = choose(scale > 0, per_spinor(scale) * r, 0.0)
+    return np.zeros_like(r), r, choose(beta > 0, r + per_spinor(beta) * p, r)
 
 
 def curvature(image: Array, residual: Array) -> tuple[Array, Array]:
@@ -65,7 +65,7 @@ def step_length(curvature: Array, active: Array) -> Array:
 
 
 def descend(image: Array, r: Array, alpha: Array, residual: Array) -> tuple[Array, Array]:
-    r = r - number(alpha) * image
+    r = r - per_spinor(alpha) * image
     return r, dot(r, r) / residual
 
 
@@ -92,7 +92,9 @@ def follow(*args: Array) -> tuple[Array, ...]:
 def turn(
     x: Array, p: Array, r: Array, alpha: Array, beta: Array, zeta: Array, active: Array
 ) -> tuple[Array, Array]:
-    return x + number(alpha) * p, choose(active > 0, number(zeta) * r + number(beta) * p, p)
+    return x + per_spinor(alpha) * p, choose(
+        active > 0, per_spinor(zeta) * r + per_spinor(beta) * p, p
+    )
 
 
 def remember(pairs: Array, alpha: Array, beta: Array) -> Array:

@@ -26,12 +26,12 @@ def spinor_shape(dimensions: int, colours: int) -> tuple[int, int, int]:
     return 2, dimensions // 2, colours
 
 
-def half(psi: Array, e: Array) -> Array:
+def project(psi: Array, e: Array) -> Array:
     """The upper half of (1 - γ)ψ, for the γ whose block is e."""
     return psi[..., 0, :, :] - e @ psi[..., 1, :, :]
 
 
-def whole(h: Array, e: Array) -> Array:
+def reconstruct(h: Array, e: Array) -> Array:
     """(1 - γ)ψ from its upper half."""
     return np.stack([h, -e.conj().T @ h], axis=-3)
 
@@ -42,7 +42,7 @@ def gamma_product(dimensions: int, mu: int, nu: int) -> Array:
     return np.array([a @ b.conj().T, a.conj().T @ b])
 
 
-def number(value: Array) -> Array:
+def per_spinor(value: Array) -> Array:
     """One number for each spinor of a batch, shaped to multiply them."""
     return value[..., None, None, None]
 

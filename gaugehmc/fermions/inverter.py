@@ -23,13 +23,19 @@ from gaugehmc.jit import At, Field, Grid, Row, Stencil, sums
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from manifolds.tracing import Array
 
-# All of |r|².
+# These are all ratios of |r|².
 _SINGLE_GAIN = 1e-6
+"""The most that one run in float32 is asked for."""
 _SINGLE_SHIFTED_GAIN = 1e-12
+"""The same with shifts, where a run cannot be started again from the true residual."""
 _MARGIN = 0.9
+"""A run aims a little below the goal, since its own residual is not quite the true one."""
 _STALLED = 0.5
+"""A run that gains no more than this is the last in its precision."""
 _STRAYED = 4.0
+"""With the true residual this far above a run's own, the search direction is dropped."""
 _HIGHEST_FLOOR = 1e-14
+"""The most that may be put down to rounding."""
 
 _ROUNDING = 1e-15
 
@@ -66,7 +72,8 @@ class Inverter:
         self._krylovs = list(map(Krylov, self._operators))
         self._most_systems = 1
         self.x, self.image, self._r = map(board.work, ("x", "image", "r"))
-        self._terms, self._scale = board.even.field(NUMBER), board.per_chain.grid.field(NUMBER)
+        self._terms = board.even.field(NUMBER)
+        self._scale = board.per_chain.grid.field(NUMBER)
         row = Row([At("b"), At("scale")], [At("terms")])
         self._clear = board.even.sweep(each_site(clear, ["x"], "x", "image"))
         self._norm = board.even.sweep(Stencil(norm, [row]))
@@ -103,7 +110,8 @@ class Inverter:
 
     def _sum(self, launch: Any, size: Array) -> Array:
         """Of the terms that are launched, which add up to within many orders of `size`."""
-        per_chain, scale = self.board.per_chain, 1 / np.where(size > 0, size, 1.0)
+        per_chain = self.board.per_chain
+        scale = 1 / np.where(size > 0, size, 1.0)
         per_chain.write(self._scale, scale[None])
         launch(scale=self._scale, terms=self._terms)
         return sums.value(per_chain.read(per_chain.total(self._terms)).T) / scale
@@ -131,6 +139,10 @@ class Inverter:
         self._clear(x=self.x, image=self.image)
         self._refine(rho, b, tolerance**2 * size, b, size, np.zeros_like(size))
 
+    def _iteration_limit(self, is_single: bool) -> int:
+        """float32 leaves half of the iterations to float64."""
+        return self.solver.max_iterations // 2 if is_single else self.solver.max_iterations
+
     def _refine(
         self, rho: float, b: Field, goal: Array, r: Field, residual: Array, spent: Array
     ) -> None:
@@ -138,16 +150,19 @@ class Inverter:
         before = spent
         for krylov in self._krylovs:
             is_single = krylov is not self._krylovs[-1]
-            limit = self.solver.max_iterations // (1 + is_single)
-            pending, beta = (residual > goal) & (spent < limit), np.zeros_like(goal)
+            limit = self._iteration_limit(is_single)
+            pending = (residual > goal) & (spent < limit)
+            beta = np.zeros_like(goal)
             while pending.any():
-                target = np.maximum(_MARGIN * goal / residual, _SINGLE_GAIN * is_single)
+                target = np.maximum(_MARGIN * goal / residual, _SINGLE_GAIN if is_single else 0.0)
                 scale = np.where(pending, residual**-0.5, 0.0)
                 progress = krylov.run([rho], r, scale, target, limit - spent, beta)
                 is_usable = pending & np.isfinite(progress.residual)
                 self.board.combine(self.x, np.where(is_usable, 1 / scale, 0.0), krylov.solution())
-                true, r = self._true_residual(rho, b, target * residual), self._r
-                gain, spent = true / residual, spent + progress.iterations
+                spent = spent + progress.iterations
+                true = self._true_residual(rho, b, target * residual)
+                r = self._r
+                gain = true / residual
                 residual = np.where(pending, true, residual)
                 # β = |r|²/|r_before|² with the true r, and p is put in the next run's units.
                 excess = gain / progress.residual
@@ -182,21 +197,24 @@ class Inverter:
         """
         with np.errstate(all="ignore"):
             size = self._norm_of(b)
-            goal, scale = tolerance**2 * size, np.where(size > 0, size**-0.5, 0.0)
+            goal = tolerance**2 * size
+            scale = np.where(size > 0, size**-0.5, 0.0)
             length = np.where(scale > 0, 1 / scale, 0.0)
         krylov = self._krylovs[-1 if watches or depth is not None else 0]
         is_single = krylov is not self._krylovs[-1]
-        target = max(_MARGIN * tolerance**2, _SINGLE_SHIFTED_GAIN * is_single)
-        limit = np.full_like(size, max(self.solver.max_iterations // (1 + is_single), 1))
+        target = max(_MARGIN * tolerance**2, _SINGLE_SHIFTED_GAIN if is_single else 0.0)
+        limit = np.full_like(size, max(self._iteration_limit(is_single), 1))
         for i, rho in enumerate(rhos):
             with np.errstate(all="ignore"):
                 if (system := i % self._most_systems) == 0:
                     group = rhos[i : i + self._most_systems]
                     aim = target if depth is None else np.minimum(depth**2, target)
-                    progress = krylov.run(group, b, scale, aim, limit, watches=watches and not i)
-                    self.failed |= (depth is not None) & (progress.residual > aim)
+                    is_watched = watches and i == 0
+                    progress = krylov.run(group, b, scale, aim, limit, watches=is_watched)
+                    if depth is not None:
+                        self.failed |= progress.residual > aim
                     self.iterations += progress.iterations
-                    if watches and not i:
+                    if is_watched:
                         squares = krylov.extreme_eigenvalues() - rho**2
                         self.singular_values = np.sqrt(np.maximum(squares, 0.0))
                 factor = np.where(np.isfinite(progress.residual), length, 0.0)

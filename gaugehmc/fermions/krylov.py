@@ -18,7 +18,7 @@ import numpy as np
 from gaugehmc.fermions.board import NUMBER
 from gaugehmc.fermions.even_odd import EvenOdd
 from gaugehmc.fermions.spin import dot, per_spinor
-from gaugehmc.jit import At, Codec, Field, Row, Stencil, plain_codec, sums
+from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, Sweep, plain_codec, sums
 from manifolds.tracing import Array, Spec, choose
 
 _REMEMBERED = 32
@@ -44,10 +44,6 @@ class Scalar(IntEnum):
     SHIFT = 7
     LAG = 8
     """What earlier iterations add to the shift in the recurrence for ζ."""
-
-
-def _scalars(name: str, *which: Scalar) -> list[At]:
-    return [At(name, scalar) for scalar in which]
 
 
 def begin(r: Array, p: Array, scale: Array, beta: Array) -> tuple[Array, Array, Array]:
@@ -78,9 +74,11 @@ def next_direction(
     return beta, residual, left, np.where((active > 0) & (residual > target) & (left > 0), 1.0, 0.0)
 
 
-def follow(*args: Array) -> tuple[Array, ...]:
+def follow(
+    alpha: Array, beta: Array, residual: Array, target: Array, goes_on: Array, *own: Array
+) -> tuple[Array, ...]:
     """The scalars of a shifted system, from those of the unshifted one."""
-    alpha, beta, residual, target, goes_on, shift, lag, zeta, active = args
+    shift, lag, zeta, active = own
     ratio = 1 / (1 + alpha * (shift + lag))
     zeta = zeta * ratio
     stays = (active > 0) & (goes_on > 0) & (zeta * zeta * residual > target)
@@ -120,8 +118,9 @@ class Krylov:
     """In the precision of its operator. A run starts from x = 0, with r scaled to |r| = 1."""
 
     def __init__(self, operator: EvenOdd) -> None:
-        self._operator, self._board = operator, operator.board
-        board, sites, chains = self._board, self._board.even, self._board.per_chain.grid
+        self._operator = operator
+        self._board = board = operator.board
+        sites, chains = board.even, board.per_chain.grid
         self._systems: list[_System] = []
         self.reserve(1)
         self._r, self._image = board.work("krylov r"), board.work("krylov image")
@@ -129,30 +128,35 @@ class Krylov:
         self._pairs = chains.field(Codec(2 * _REMEMBERED))
         self._rate = _FIRST_RATE
         self._recordings: dict[Any, Callable[[int], None]] = {}
-        self.coefficients: list[list[Array]] = []
+        self._coefficients: list[list[Array]] = []
         """For each chain, pieces of the table of (α, β) from the latest run that watched them."""
 
         def own(*which: Scalar) -> list[At]:
-            return _scalars("scalars", *which)
+            return [At("scalars", scalar) for scalar in which]
 
-        s, vectors = Scalar, [At("x"), At("p")]
-        row = Row([At("source"), At("p"), *own(s.ALPHA, s.BETA)], [At("x"), At("r"), At("p")])
-        self._begin = sites.sweep(Stencil(begin, [row]))
-        self._curvature = operator.on_even(curvature, own(s.RESIDUAL), ["image", "terms"])
-        row = Row([At("total"), *own(s.ACTIVE)], own(s.ALPHA))
-        self._step_length = chains.sweep(Stencil(step_length, [row]))
-        reads = [At("r"), *own(s.ALPHA, s.RESIDUAL)]
-        self._descend = operator.on_even(descend, reads, ["r", "terms"])
+        def sweep(grid: Grid, formula: Any, reads: list[At], writes: list[At]) -> Sweep:
+            return grid.sweep(Stencil(formula, [Row(reads, writes)]))
+
+        s = Scalar
+        x, p, r, total, pairs = map(At, ("x", "p", "r", "total", "pairs"))
         counted = own(s.BETA, s.RESIDUAL, s.ITERATIONS_LEFT)
-        row = Row([At("total"), *counted, *own(s.TARGET, s.ACTIVE)], [*counted, *own(s.ACTIVE)])
-        self._next_direction = chains.sweep(Stencil(next_direction, [row]))
         turning = own(s.ALPHA, s.BETA, s.ZETA, s.ACTIVE)
-        reads = _scalars("base", s.ALPHA, s.BETA, s.RESIDUAL, s.TARGET, s.ACTIVE)
-        row = Row([*reads, *own(s.SHIFT, s.LAG, s.ZETA, s.ACTIVE)], [*turning, *own(s.LAG)])
-        self._follow = chains.sweep(Stencil(follow, [row]))
-        self._turn = sites.sweep(Stencil(turn, [Row([*vectors, At("r"), *turning], vectors)]))
-        row = Row([At("pairs"), *own(s.ALPHA, s.BETA)], [At("pairs")])
-        self._remember = chains.sweep(Stencil(remember, [row]))
+        base = [At("base", i) for i in (s.ALPHA, s.BETA, s.RESIDUAL, s.TARGET, s.ACTIVE)]
+        self._begin = sweep(sites, begin, [At("source"), p, *own(s.ALPHA, s.BETA)], [x, r, p])
+        self._curvature = operator.on_even(curvature, own(s.RESIDUAL), ["image", "terms"])
+        self._step_length = sweep(chains, step_length, [total, *own(s.ACTIVE)], own(s.ALPHA))
+        self._descend = operator.on_even(descend, [r, *own(s.ALPHA, s.RESIDUAL)], ["r", "terms"])
+        self._next_direction = sweep(
+            chains,
+            next_direction,
+            [total, *counted, *own(s.TARGET, s.ACTIVE)],
+            counted + own(s.ACTIVE),
+        )
+        self._follow = sweep(
+            chains, follow, base + own(s.SHIFT, s.LAG, s.ZETA, s.ACTIVE), turning + own(s.LAG)
+        )
+        self._turn = sweep(sites, turn, [x, p, r, *turning], [x, p])
+        self._remember = sweep(chains, remember, [pairs, *own(s.ALPHA, s.BETA)], [pairs])
 
     def reserve(self, systems: int) -> None:
         board = self._board
@@ -164,7 +168,8 @@ class Krylov:
         return self._systems[system].x
 
     def _iterate(self, rho: float, count: int, watches: bool) -> None:
-        r, image, terms, total = self._r, self._image, self._terms, self._board.per_chain.total
+        r, image, terms = self._r, self._image, self._terms
+        total = self._board.per_chain.total
         x, p, scalars = self._systems[0]
         self._curvature(1.0, rho, p, image=image, terms=terms, scalars=scalars)
         self._step_length(total=total(terms), scalars=scalars)
@@ -194,21 +199,26 @@ class Krylov:
         per_chain, systems = self._board.per_chain, self._systems[: len(rhos)]
         values = np.zeros((len(Scalar), len(scale)))
         # α is free until the first iteration, and carries the scale.
-        values[Scalar.ALPHA], values[Scalar.BETA], values[Scalar.ACTIVE] = scale, beta, scale > 0
+        values[Scalar.ALPHA] = scale
+        values[Scalar.BETA] = beta
+        values[Scalar.ACTIVE] = scale > 0
         values[Scalar.ZETA] = values[Scalar.RESIDUAL] = 1.0
-        values[Scalar.TARGET], values[Scalar.ITERATIONS_LEFT] = target, most_iterations
+        values[Scalar.TARGET] = target
+        values[Scalar.ITERATIONS_LEFT] = most_iterations
         for system, rho in zip(systems, rhos, strict=True):
             values[Scalar.SHIFT] = rho**2 - rhos[0] ** 2
             per_chain.write(system.scalars, values)
         for x, p, scalars in systems:
             self._begin(source=source, x=x, r=self._r, p=p, scalars=scalars)
 
-        self.coefficients, count, done = [[] for _ in scale], len(systems), 0
+        self._coefficients = [[] for _ in scale]
+        count, done = len(systems), 0
         while (active := values[Scalar.ACTIVE] > 0).any():
             fall = math.log((values[Scalar.RESIDUAL] / values[Scalar.TARGET])[active].max())
             batch = self._batch(fall, done, count > 1 or watches)
             self._iterations(rhos[0], count, watches)(batch)
-            before, values, done = values, per_chain.read(systems[0].scalars), done + batch
+            done += batch
+            before, values = values, per_chain.read(systems[0].scalars)
             if (slowest := values[Scalar.RESIDUAL][active].max()) < 1:
                 made = (most_iterations - values[Scalar.ITERATIONS_LEFT])[active].max()
                 self._rate = -math.log(max(slowest, 1e-300)) / made
@@ -220,11 +230,11 @@ class Krylov:
         iterations = most_iterations - values[Scalar.ITERATIONS_LEFT]
         return Progress(iterations, values[Scalar.RESIDUAL], values[Scalar.BETA])
 
-    def _iterations(self, *kind: Any) -> Callable[[int], None]:
-        key = (self._operator.couplings, *kind)
+    def _iterations(self, rho: float, count: int, watches: bool) -> Callable[[int], None]:
+        key = (self._operator.couplings, rho, count, watches)
         if key not in self._recordings:
-            device = self._board.grid.device
-            self._recordings[key] = device.recorded(functools.partial(self._iterate, *kind))
+            iterate = functools.partial(self._iterate, rho, count, watches)
+            self._recordings[key] = self._board.grid.device.recorded(iterate)
         return self._recordings[key]
 
     def _batch(self, fall: float, done: int, is_short: bool) -> int:
@@ -236,7 +246,7 @@ class Krylov:
 
     def _fetch_coefficients(self, counts: Array) -> None:
         pairs = self._board.per_chain.read(self._pairs).T.reshape(len(counts), -1, 2)
-        for pieces, latest, count in zip(self.coefficients, pairs, counts, strict=True):
+        for pieces, latest, count in zip(self._coefficients, pairs, counts, strict=True):
             pieces.append(latest[_REMEMBERED - count :])
 
     def extreme_eigenvalues(self) -> Array:
@@ -246,8 +256,8 @@ class Krylov:
         """
         from scipy.linalg import eigvalsh_tridiagonal
 
-        found = np.full((2, len(self.coefficients)), np.nan)
-        for chain, pieces in enumerate(self.coefficients):
+        found = np.full((2, len(self._coefficients)), np.nan)
+        for chain, pieces in enumerate(self._coefficients):
             pairs = np.concatenate([np.empty((0, 2)), *pieces])
             if len(pairs) and np.isfinite(pairs).all():
                 alpha, beta = pairs.T

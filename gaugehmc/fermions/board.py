@@ -79,7 +79,7 @@ class Board:
         self._weights = self.per_chain.grid.field([NUMBER, _COMPLEX])
         weights = [At("weights", 0), At("weights", 1)]
         self._combination = Stencil(combine, [Row([At("old"), At("new"), *weights], [At("old")])])
-        self._combine: dict[Any, Any] = {}
+        self._combine_by_layout: dict[Any, Any] = {}
         self._merge = grid.sweep(
             Stencil(merge, [Row([At("even"), At("odd"), self.is_odd], [At("whole")])])
         )
@@ -103,9 +103,9 @@ class Board:
         weights = np.empty((3, self.grid.chains))
         weights[0], weights[1], weights[2] = keeps, np.real(factor), np.imag(factor)
         self.per_chain.write(self._weights, weights)
-        if new.layout not in self._combine:
-            self._combine[new.layout] = self.even.sweep(self._combination)
-        self._combine[new.layout](old=old, new=new, weights=self._weights)
+        if new.layout not in self._combine_by_layout:
+            self._combine_by_layout[new.layout] = self.even.sweep(self._combination)
+        self._combine_by_layout[new.layout](old=old, new=new, weights=self._weights)
 
     def merge(self, even: Field, odd: Field, whole: Field) -> None:
         self._merge(even=even, odd=odd, whole=whole, **self.table)

@@ -37,8 +37,9 @@ class _Sources:
 
     def __init__(self, board: Board) -> None:
         self._grid, self._extent = board.grid, board.lattice.shape[-1]
-        self.field, codec = board.work("y", board.grid), board.spinor
-        entries = codec.size // 2
+        self._field = board.work("y", board.grid)
+        codec = board.spinor
+        self.entries = codec.size // 2
 
         def point(position: Array, site: Array, entry: Array) -> Array:
             is_one = (position[..., 1:] == site) & (np.arange(codec.size) == 2 * entry)
@@ -47,9 +48,10 @@ class _Sources:
         def phases(
             position: Array, seed: Array, number: Array, element: Array, *times: Array
         ) -> Array:
-            site, (extent, first, last) = position[..., 1], times
+            extent, first, last = times
+            site = position[..., 1]
             stream = Stream(seed, position[..., 0], number, site)
-            normals = stream.normals(Purpose.SOURCE, 2 * entries, element)
+            normals = stream.normals(Purpose.SOURCE, codec.size, element)
             noise = codec.unpack(np.where(normals < 0, -math.sqrt(0.5), math.sqrt(0.5)))
             time = site - extent * np.floor((site + 0.5) / extent)
             return choose((time >= first) & (time <= last), noise, 0.0)
@@ -58,18 +60,17 @@ class _Sources:
             self._grid.sweep(each_site(formula, ["positions"], "source"))
             for formula in (point, phases)
         )
-        self.entries = entries
 
     def point(self, time: int, entry: int) -> Field:
-        self._point(time, entry, positions=self._grid.positions, source=self.field)
-        return self.field
+        self._point(time, entry, positions=self._grid.positions, source=self._field)
+        return self._field
 
     def noise(self, stream: Stream, element: int, time: int | None = None) -> Field:
         """(±1 ± i)/√2 in every entry of one time slice, or of all."""
         times = (0, self._extent) if time is None else (time, time)
         parameters = (stream.seed, stream.trajectory, element, self._extent, *times)
-        self._phases(*parameters, positions=self._grid.positions, source=self.field)
-        return self.field
+        self._phases(*parameters, positions=self._grid.positions, source=self._field)
+        return self._field
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,8 @@ class Pion(_OfQuarks):
 
         def accurate_slices(source: Field) -> Array:
             """Heavy quarks fall below any usual residual before they cross the lattice."""
-            found, depth = slices(source), np.full(grid.chains, TOLERANCE)
+            found = slices(source)
+            depth = np.full(grid.chains, TOLERANCE)
             while True:
                 needed = np.maximum(
                     _DIGITS * np.sqrt(found.min(axis=1) / found.max(axis=1)), _DEEPEST
@@ -192,11 +194,12 @@ class Condensate(_OfQuarks):
         object.__setattr__(self, "noises", whole_number("noises", self.noises, 1, MAX_NOISES))
 
     def shapes(self, lattice: GaugeLattice) -> dict[str, tuple[int, ...]]:
-        names = ["condensate", "condensate_twisted"][: 1 + bool(self._quarks.twisted_mass)]
-        return {f"{self.name}_{name}": () for name in names}
+        suffixes = ["", "_twisted"] if self._quarks.twisted_mass else [""]
+        return {f"{self.name}_condensate{suffix}": () for suffix in suffixes}
 
     def probe(self, grid: Grid, lattice: GaugeLattice) -> Callable[[Field, Stream], list[Array]]:
-        propagator, count = Propagator(grid, lattice, self._quarks), len(self.shapes(lattice))
+        count = len(self.shapes(lattice))
+        propagator = Propagator(grid, lattice, self._quarks)
         sources = _Sources(propagator.board)
         traces = Summation(grid, Density(overlaps, [[At("noise"), At("psi")]], [""]))
 

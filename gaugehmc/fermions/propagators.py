@@ -43,10 +43,8 @@ class Propagator:
         self._to_odd = operator.on_odd(with_odd_source, [At("given")], ["odd"])
         self._to_even = operator.sweep(0, even_source, [At("given")], ["even"])
         self._even, self._source = self.board.work("noise"), self.board.work("source")
-        self._odd, self.result = (
-            self.board.work("given", self.board.odd),
-            self.board.work("x", grid),
-        )
+        self._odd = self.board.work("given", self.board.odd)
+        self._result = self.board.work("x", grid)
         self._halves = [
             x.sweep(each_site(copy, ["whole"], "half")) for x in (self.board.even, self.board.odd)
         ]
@@ -63,8 +61,8 @@ class Propagator:
             sweep(whole=psi, half=half)
         for parity, rows in enumerate(self._rows):
             rows(psi=halves[parity], source=halves[1 - parity], result=results[parity])
-        self.board.merge(*results, self.result)
-        return self.result
+        self.board.merge(*results, self._result)
+        return self._result
 
     def solve(self, source: Field, tolerance: float = TOLERANCE, depth: Array = None) -> Field:
         """D⁻¹η, from D̂ψ = η + H A⁻¹η on the even sites and Aψ = η + Hψ on the odd ones."""
@@ -72,9 +70,8 @@ class Propagator:
         self.board.combine(even, 0.0, self._source, keeps=False)
         self._to_odd(1.0, source=even, given=source, odd=odd)
         self._to_even(source=odd, given=source, even=even)
-        inverter.solve(
-            0.0, inverter.operator.apply(-1.0, 0.0, even, self._source), tolerance, depth
-        )
+        b = inverter.operator.apply(-1.0, 0.0, even, self._source)
+        inverter.solve(0.0, b, tolerance, depth)
         iterations, failed = inverter.take_counts()
         if failed.any():
             raise InputError(
@@ -82,8 +79,8 @@ class Propagator:
                 f"iterations for {self._quarks}: raise its max_iterations, or take heavier quarks"
             )
         self._to_odd(1.0, source=inverter.x, given=source, odd=odd)
-        self.board.merge(inverter.x, odd, self.result)
-        return self.result
+        self.board.merge(inverter.x, odd, self._result)
+        return self._result
 
 
 class Dirac:
@@ -101,7 +98,8 @@ class Dirac:
             raise InputError(f"Dirac needs WilsonFermions(...), not {fermions!r}")
         field = as_field(field)
         bench = Workbench(field, open_device(device, threads, field.ranks))
-        self._grid, self._propagator = bench.grid, Propagator(bench.grid, bench.lattice, fermions)
+        self._grid = bench.grid
+        self._propagator = Propagator(bench.grid, bench.lattice, fermions)
         self._given = self._propagator.board.work("y", bench.grid)
         self._propagator.load(bench.load(field))
         self.shape = (*field.shape, len(field.shape), field.group.n)

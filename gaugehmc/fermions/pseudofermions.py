@@ -44,7 +44,8 @@ class Forms:
     """Sums over the even sites, as limbs (chain, limb)."""
 
     def __init__(self, inverter: Inverter) -> None:
-        self._inverter, even = inverter, inverter.board.even
+        self._inverter = inverter
+        even = inverter.board.even
         self._square = Summation(even, Density(square, [[At("b")]]))
         self._inverse = Summation(even, Density(inverse_form, [[At("b"), At("x"), At("image")]]))
 
@@ -53,9 +54,8 @@ class Forms:
 
     def inverse(self, weight: float, b: Field) -> Array:
         """After a solve for b."""
-        return self._inverse(weight, b=b, x=self._inverter.x, image=self._inverter.image).limbs[
-            :, 0
-        ]
+        x, image = self._inverter.x, self._inverter.image
+        return self._inverse(weight, b=b, x=x, image=image).limbs[:, 0]
 
 
 class Pseudofermion(ABC):
@@ -141,7 +141,8 @@ class OneFlavour(Pseudofermion):
         The source is the field in those chains, and zero in the others. Returns the singular
         values, and the chains for which no R held.
         """
-        inverter, found = self._inverter, np.full_like(self.singular_values, np.nan)
+        inverter = self._inverter
+        found = np.full_like(self.singular_values, np.nan)
         pending = np.ones(found.shape[1], bool)
         for times in range(_WIDENINGS + 1):
             lowest, highest = bounds = _ALLOWANCE * self._spectrum * _WIDENING**times
@@ -149,7 +150,8 @@ class OneFlavour(Pseudofermion):
             attempt(inverse_root(lowest, highest, self._tolerance), self._source, pending)
             found = np.where(pending, inverter.singular_values, found)
             lowest, highest = bounds * _ROOM
-            if not (pending := pending & ((found[0] < lowest) | (found[1] > highest))).any():
+            pending = pending & ((found[0] < lowest) | (found[1] > highest))
+            if not pending.any():
                 break
         inverter.failed |= pending
         return found, pending

@@ -30,8 +30,9 @@ class Sea:
     """The last term also holds the determinant of the odd sites, -flavours · log |det A_odd|."""
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, quarks: WilsonFermions, first: int):
-        self._quarks, self._first, solver = quarks, first, quarks.solver
-        self._solver, self.tolerance = solver, solver.force_tolerance
+        self._quarks, self._first = quarks, first
+        self._solver = solver = quarks.solver
+        self.tolerance = solver.force_tolerance
         self._inverter = inverter = Inverter.of(grid, lattice, quarks.couplings, solver)
         self._board, self._forms = inverter.board, Forms(inverter)
         self._terms: list[Pseudofermion] = [
@@ -41,7 +42,8 @@ class Sea:
             spectrum = quarks.spectrum_in(lattice.dimensions)
             self._terms.append(OneFlavour(inverter, solver, spectrum))
         self.term_count = len(self._terms)
-        self._force, self._noise = PairForce(inverter.operator), self._board.work("noise")
+        self._force = PairForce(inverter.operator)
+        self._noise = self._board.work("noise")
         self._smeared = SmearedLinks(grid, lattice, quarks.stout) if quarks.stout else None
         self._log_det = Summation(self._board.odd, Density(log_det, [[At("value")]]))
         self._iterations = np.zeros((grid.chains, self.term_count))
@@ -103,8 +105,6 @@ class Sea:
     def tally(self) -> Tally:
         spectra = np.stack([term.singular_values for term in self._terms], axis=-1)
         tally = Tally(self._failed, self._iterations, *spectra)
-        self._failed, self._iterations = (
-            np.zeros_like(self._failed),
-            np.zeros_like(self._iterations),
-        )
+        self._failed = np.zeros_like(self._failed)
+        self._iterations = np.zeros_like(self._iterations)
         return tally

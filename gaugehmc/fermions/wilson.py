@@ -88,7 +88,8 @@ class WilsonFermions(Fermions):
             )
         if self.hasenbusch and self.flavours == 1:
             raise InputError("Hasenbusch masses split a pair of flavours, and there is only one")
-        if len(self.hasenbusch) > min(len(set(self.hasenbusch)), _MAX_SPLITTINGS):
+        has_repeats = len(set(self.hasenbusch)) < len(self.hasenbusch)
+        if has_repeats or len(self.hasenbusch) > _MAX_SPLITTINGS:
             raise InputError(f"hasenbusch is at most {_MAX_SPLITTINGS} different masses")
         if self.spectrum is not None:
             if not self.flavours % 2:
@@ -147,18 +148,23 @@ class WilsonFermions(Fermions):
         return f"an action_tolerance over {loosest:.1g}" if given and given > loosest else ""
 
     def term_names(self) -> list[str]:
-        def name(rho: float, greater: float | None) -> str:
+        kappa, names = f"κ={self.kappa:g}", []
+        for rho, greater in self.two_flavour_terms:
             if greater:
-                return f"2 flavours, {mass}, ρ={rho:g} over ρ={greater:g}"
-            return f"2 flavours, {mass}" + f", ρ={rho:g}" * bool(rho)
-
-        mass = f"κ={self.kappa:g}"
-        names = list(itertools.starmap(name, self.two_flavour_terms))
-        return names + [f"1 flavour, {mass}"] * (self.flavours % 2)
+                names.append(f"2 flavours, {kappa}, ρ={rho:g} over ρ={greater:g}")
+            elif rho:
+                names.append(f"2 flavours, {kappa}, ρ={rho:g}")
+            else:
+                names.append(f"2 flavours, {kappa}")
+        if self.flavours % 2:
+            names.append(f"1 flavour, {kappa}")
+        return names
 
     def spectra(self, dimensions: int) -> list[tuple[float, float] | None]:
-        pairs: list[tuple[float, float] | None] = [None] * len(self.two_flavour_terms)
-        return pairs + [self.spectrum_in(dimensions)] * (self.flavours % 2)
+        spectra: list[tuple[float, float] | None] = [None] * len(self.two_flavour_terms)
+        if self.flavours % 2:
+            spectra.append(self.spectrum_in(dimensions))
+        return spectra
 
     def nanoseconds(self, lattice: GaugeLattice) -> float:
         sites = math.prod(lattice.shape)

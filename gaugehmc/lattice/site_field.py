@@ -60,12 +60,11 @@ class FieldTheory(LatticeTheory):
 
         def field_action(here: Array, *args: Array) -> list[Array]:
             ahead, couplings = args[:dimensions], args[dimensions:]
-            bonds, own = (
-                sum(bond(here, there, *couplings) for there in ahead),
-                site(here, *couplings),
-            )
+            bonds = sum(bond(here, there, *couplings) for there in ahead)
+            own = site(here, *couplings)
             action = bonds + own + np.where(is_finite(self.manifold, here), 0.0, np.nan)
-            return [action, bonds / dimensions, own][: 3 if self.site else 2]
+            mean_bond = bonds / dimensions
+            return [action, mean_bond, own] if self.site else [action, mean_bond]
 
         reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
         self.is_smooth = traced_drift.are_smooth([bond, site])

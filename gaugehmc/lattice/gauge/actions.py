@@ -83,11 +83,11 @@ class Sum(Action):
         return self.terms
 
     def parts(self, lattice: GaugeLattice, factor: float = 1.0) -> Parts:
-        sums, others, are_smooth = zip(
-            *(action.parts(lattice, factor * own) for own, action in self.terms), strict=True
-        )
+        each = [action.parts(lattice, factor * own) for own, action in self.terms]
         return Parts(
-            [x for own in sums for x in own], [x for own in others for x in own], all(are_smooth)
+            [loops for parts in each for loops in parts.sums],
+            [build for parts in each for build in parts.others],
+            all(parts.is_smooth for parts in each),
         )
 
     def as_json(self, lattice: GaugeLattice) -> dict[str, Any]:
@@ -95,7 +95,10 @@ class Sum(Action):
         return {"kind": "sum", **{str(i): term for i, term in enumerate(terms)}}
 
     def __repr__(self) -> str:
-        return " + ".join(f"{x} * " * (x != 1) + repr(action) for x, action in self.terms)
+        return " + ".join(
+            repr(action) if factor == 1 else f"{factor} * {action!r}"
+            for factor, action in self.terms
+        )
 
 
 def _deficit(loop: Array) -> Array:
@@ -118,22 +121,24 @@ class PlaquetteAction(Action):
         object.__setattr__(self, "anisotropy", positive_number("anisotropy", self.anisotropy))
 
     def parts(self, lattice: GaugeLattice, factor: float = 1.0) -> Parts:
-        sums, xi = [], self.anisotropy
-        for name, path, c in (
-            ("plaquette", PLAQUETTE, 1 - 8 * self.c1),
-            ("rectangle", RECTANGLE, self.c1),
-        ):
-            if c:
-                uses = expand([path], lattice.shape)
-                scales = [1 / xi if use[0].path.is_spatial else xi for use in uses]
-                coefficients = [factor * self.beta * c * scale for scale in scales]
-                sums.append(LoopSum(_deficit, uses, coefficients, means={name: mean_trace}))
+        beta, xi = factor * self.beta, self.anisotropy
+
+        def sum_over(name: str, path: str, c: float) -> LoopSum:
+            """β c Σ (1 - Re tr U/N), whose mean trace is the observable of this name."""
+            uses = expand([path], lattice.shape)
+            coefficients = [beta * c * (1 / xi if loop.path.is_spatial else xi) for (loop,) in uses]
+            return LoopSum(_deficit, uses, coefficients, means={name: mean_trace})
+
+        c0 = 1 - 8 * self.c1
+        sums = [sum_over("plaquette", PLAQUETTE, c0)]
+        if self.c1:
+            sums.append(sum_over("rectangle", RECTANGLE, self.c1))
         return Parts(sums, [])
 
     def _settings(self) -> dict[str, float]:
-        return {"beta": self.beta} | (
-            {} if self.anisotropy == 1 else {"anisotropy": self.anisotropy}
-        )
+        if self.anisotropy == 1:
+            return {"beta": self.beta}
+        return {"beta": self.beta, "anisotropy": self.anisotropy}
 
     def as_json(self, lattice: GaugeLattice) -> dict[str, Any]:
         return {"kind": type(self).__name__.lower(), **self._settings()}
@@ -236,9 +241,10 @@ class Loops(Action, Compiled):
         }
 
     def __repr__(self) -> str:
-        couplings = [f"couplings={self.couplings}"] * bool(self.couplings)
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return f"Loops({', '.join([name, *map(repr, self.paths), *couplings])})"
+        paths = ", ".join(map(repr, self.paths))
+        couplings = f", couplings={self.couplings}" if self.couplings else ""
+        return f"Loops({name}, {paths}{couplings})"
 
 
 class GaugeTerm:
@@ -252,9 +258,10 @@ class GaugeTerm:
         self._forces: list[Any] = [LoopForce(grid, lattice, parts.sums)] if parts.sums else []
 
     def value(self, q: Field) -> list[Totals]:
-        return [loops(q) for loops in self._sums] + [
-            x for term in self._others for x in term.value(q)
-        ]
+        totals = [loops(q) for loops in self._sums]
+        for term in self._others:
+            totals += term.value(q)
+        return totals
 
     def kick(self, q: Field, p: Field, dt: float) -> None:
         for force in self._forces + self._others:

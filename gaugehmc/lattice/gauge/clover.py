@@ -37,10 +37,8 @@ class FieldStrength:
                 leaves.append(Delivery(i, At("x", i, route.sites[-1]), -1 / 4, route))
         strengths = Component(lattice.group, range(len(pairs)))
         self.field = grid.field(strengths.momentum_codec, len(pairs), shared="measured")
-        self._clear, self._transport = (
-            clearing(grid, [strengths]),
-            Transport(grid, [strengths], leaves),
-        )
+        self._clear = clearing(grid, [strengths])
+        self._transport = Transport(grid, [strengths], leaves)
 
     def __call__(self, q: Field) -> Field:
         self._clear(p=self.field)
@@ -50,19 +48,20 @@ class FieldStrength:
 
 class Clover:
     def __init__(self, grid: Grid, lattice: GaugeLattice) -> None:
-        self._lattice, self._strength = lattice, FieldStrength(grid, lattice)
+        self._lattice = lattice
+        self._strength = FieldStrength(grid, lattice)
         d, pairs = lattice.dimensions, planes(lattice.dimensions)
 
         def clover_densities(*f: Array) -> list[Array]:
-            squares = [
-                (nu == d - 1, _minus_trace(x, x)) for (_, nu), x in zip(pairs, f, strict=True)
-            ]
-            spatial, temporal = (sum(x for kind, x in squares if kind == t) for t in (False, True))
+            """The charge density, and the energy density in spatial and in temporal planes."""
+            squares = {plane: _minus_trace(x, x) for plane, x in zip(pairs, f, strict=True)}
+            spatial = sum((x for (_, nu), x in squares.items() if nu < d - 1), 0.0)
+            temporal = sum(x for (_, nu), x in squares.items() if nu == d - 1)
             charge = 0.0
             if d == 4:
                 xy, xz, xt, yz, yt, zt = f
                 charge = _minus_trace(xy, zt) - _minus_trace(xz, yt) + _minus_trace(xt, yz)
-            return [charge * (1 / (4 * np.pi**2)), spatial * 1.0, temporal]
+            return [charge * (1 / (4 * np.pi**2)), spatial, temporal]
 
         reads = [At("f", i) for i in range(len(pairs))]
         self._sum = Summation(grid, Density(clover_densities, [reads], ["spatial", "temporal"]))
@@ -70,9 +69,8 @@ class Clover:
     def __call__(self, q: Field) -> dict[str, Array]:
         # On an open boundary, half of the leaves are missing.
         is_inside = np.broadcast_to(self._lattice.boundaries.weight(-1, 1), self._lattice.shape[-1])
-        charge, spatial, temporal = np.where(
-            is_inside, self._sum.by_slice(f=self._strength(q)), 0.0
-        )
+        slices = self._sum.by_slice(f=self._strength(q))
+        charge, spatial, temporal = np.where(is_inside, slices, 0.0)
         sites = math.prod(self._lattice.shape[:-1])
         inner_sites = sites * is_inside.sum()
         return {

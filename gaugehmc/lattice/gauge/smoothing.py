@@ -31,11 +31,14 @@ class MobileSweep:
         reads: Sequence[str],
         writes: Sequence[str],
     ) -> None:
-        self._table, boundaries = Table(grid), lattice.boundaries
+        self._table = Table(grid)
+        boundaries = lattice.boundaries
 
         def mobile(*args: Array) -> Any:
-            amount = args[-1] * args[-2] if boundaries.is_open else args[-1]
-            return formula(*args[: len(reads)], amount)
+            if not boundaries.is_open:
+                return formula(*args)
+            *values, mobility, amount = args
+            return formula(*values, amount * mobility)
 
         def row(mu: int) -> Row:
             mobility = [self._table.add(boundaries.mobility(mu))] if boundaries.is_open else []

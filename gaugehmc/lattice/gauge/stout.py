@@ -52,7 +52,9 @@ class Stout:
         return Smeared(self, action)
 
     def planes(self, lattice: GaugeLattice) -> list[tuple[int, int]]:
-        if not (found := planes(lattice.dimensions - self.spatial)):
+        """Those whose staples are used. Refuses a lattice that has none."""
+        axes = lattice.dimensions - 1 if self.spatial else lattice.dimensions
+        if not (found := planes(axes)):
             raise InputError("spatial smearing needs at least two spatial dimensions")
         return found
 
@@ -84,14 +86,16 @@ class Smearing:
     def __init__(
         self, grid: Grid, lattice: GaugeLattice, stout: Stout, keeps_steps: bool = False
     ) -> None:
-        content, self._rho = lattice.content, stout.rho
+        stout.planes(lattice)
+        self._rho = stout.rho
+        content = lattice.content
         (plaquettes,) = generator(Wilson, lattice)
         kept = [use for use in plaquettes.uses if use[0].path.is_spatial or not stout.spatial]
-        stout.planes(lattice)
         plaquettes = dataclasses.replace(
             plaquettes, uses=kept, coefficients=plaquettes.coefficients[: len(kept)]
         )
-        self._force, self._move = LoopForce(grid, lattice, [plaquettes]), moving(grid, lattice)
+        self._force = LoopForce(grid, lattice, [plaquettes])
+        self._move = moving(grid, lattice)
         self._clear = clearing(grid, [lattice.links])
         self._copy = EachElement(grid, content.components[1:], copy, ["q"], "moved")
 
@@ -119,17 +123,20 @@ class SmearedLinks:
     """Called on the links, it smears them."""
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout) -> None:
-        content, group, self._rho = lattice.content, lattice.group, stout.rho
+        self._rho = stout.rho
+        content, group = lattice.content, lattice.group
         self._smear = Smearing(grid, lattice, stout, keeps_steps=True)
         self._force = grid.field(content.momenta)
         self._source = grid.field(content.momenta[: lattice.dimensions], shared="stout source")
-        self._clear, self._add = (f(grid, content.components) for f in (clearing, adding))
+        self._clear = clearing(grid, content.components)
+        self._add = adding(grid, content.components)
 
         def pull_back(force: Array, z: Array, rho: Array) -> tuple[Array, Array]:
+            """exp(-ρZ) F exp(ρZ), and Λ."""
             rho = per_matrix(rho)
-            return group.transport(group.exp(rho * z), force), rho * group.mean_transport(
-                rho * z, force
-            )
+            direct = group.transport(group.exp(rho * z), force)
+            source = rho * group.mean_transport(rho * z, force)
+            return direct, source
 
         self._pull_back = MobileSweep(grid, lattice, pull_back, ["p", "z"], ["p", "source"])
         self._through_z = LoopForce(grid, lattice, [_curl_sum(lattice, stout)])
@@ -153,10 +160,8 @@ class SmearedLinks:
 
 class SmearedTerm:
     def __init__(self, grid: Grid, lattice: GaugeLattice, stout: Stout, parts: Parts) -> None:
-        self._links, self._inner = (
-            SmearedLinks(grid, lattice, stout),
-            GaugeTerm(grid, lattice, parts),
-        )
+        self._links = SmearedLinks(grid, lattice, stout)
+        self._inner = GaugeTerm(grid, lattice, parts)
 
     def value(self, q: Field) -> list[Totals]:
         return self._inner.value(self._links(q))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import gauge_formulas as plain
 import numpy as np
@@ -156,9 +157,10 @@ def test_fixed_steps_are_of_third_order_and_adaptive_ones_follow_their_tolerance
         grid, lattice = Grid(open_device("cpu"), 1, field.shape), GaugeLattice(field.boundaries)
         grid.upload(q := grid.field(lattice.content.points), links[None])
         integrator = FlowIntegrator(grid, lattice, gh.Flow(2.0, **options))
-        *_, end = integrator.along(q)
+        with mock.patch.object(integrator, "_step", wraps=integrator._step) as step:
+            *_, end = integrator.along(q)
         np.testing.assert_array_equal(grid.download(q)[0], links)
-        return grid.download(end)[0], integrator.steps_taken
+        return grid.download(end)[0], step.call_count
 
     exact, _ = flowed(step=0.001)
     errors = [np.abs(flowed(step=step)[0] - exact).max() for step in (0.02, 0.01)]

@@ -37,6 +37,7 @@ _ERRORS = (3 / 16, 17 / 16 - 17 / 36, 17 / 36)
 # The scheme damps a mode that decays at the rate λ only while ελ is below this.
 _STABILITY = 2.51
 _DEFAULT_SPACING = 0.1
+_FIRST_ADAPTIVE_STEP = 0.01
 _NORM = 8
 
 
@@ -92,7 +93,8 @@ class _ZeuthenForce:
         group, d, boundaries = lattice.group, lattice.dimensions, lattice.boundaries
         self._symanzik = LoopForce(grid, lattice, generator(Symanzik, lattice))
         self._force = grid.field(lattice.links.momentum_codec, d)
-        self._clear, self._table = clearing(grid, [lattice.links]), Table(grid)
+        self._clear = clearing(grid, [lattice.links])
+        self._table = Table(grid)
 
         def zeuthen_kick(p: Array, *args: Array) -> Array:
             here, ahead, behind, u, u_behind, is_inside, dt = args
@@ -102,10 +104,8 @@ class _ZeuthenForce:
             return p + dt * (here + per_matrix(is_inside * (1 / 12)) * second)
 
         def row(mu: int) -> Row:
-            back, is_inside = (
-                step(d, mu, -1),
-                boundaries.weight(-1, 2) if mu == d - 1 else np.ones(1),
-            )
+            back = step(d, mu, -1)
+            is_inside = boundaries.weight(-1, 2) if mu == d - 1 else np.ones(1)
             forces = [At("force", mu), At("force", mu, step(d, mu)), At("force", mu, back)]
             links = [At("q", mu), At("q", mu, back)]
             return Row([At("p", mu), *forces, *links, self._table.add(is_inside)], [At("p", mu)])
@@ -126,7 +126,8 @@ def error_norm(error: Array, tolerance: Array) -> list[Array]:
 
 class FlowIntegrator:
     def __init__(self, grid: Grid, lattice: GaugeLattice, flow: Flow) -> None:
-        self._flow, links, d = flow, lattice.links, lattice.dimensions
+        self._flow = flow
+        links, d = lattice.links, lattice.dimensions
         self._longest = _STABILITY / (4 * d if flow.action == "wilson" else 16 * d / 3)
         if flow.step is not None and min(flow.step, flow.time) > self._longest:
             raise InputError(
@@ -139,17 +140,17 @@ class FlowIntegrator:
             if flow.action == "zeuthen"
             else LoopForce(grid, lattice, generator(kind, lattice))
         )
-        self._move, self._clear = moving(grid, lattice), clearing(grid, [links])
+        self._move = moving(grid, lattice)
+        self._clear = clearing(grid, [links])
         self._sum = grid.field(links.momentum_codec, d, shared="momenta")
         self._links = [grid.field(links.point_codec, d, shared="smoothed")]
         if flow.step is None:
             self._links.append(grid.field(links.point_codec, d))
-            self._error, self._add = grid.field(links.momentum_codec, d), adding(grid, [links])
+            self._error = grid.field(links.momentum_codec, d)
+            self._add = adding(grid, [links])
             self._norm = Summation(grid, Density(error_norm, [[At("p", mu)] for mu in range(d)]))
-        self.steps_taken = 0
 
     def _step(self, start: Field, end: Field, size: float) -> None:
-        self.steps_taken += 1
         self._clear(p=self._sum)
         for kick, drift, error in zip(_KICKS, _DRIFTS, _ERRORS, strict=True):
             self._force.kick(start, self._sum, kick)
@@ -160,7 +161,7 @@ class FlowIntegrator:
 
     def along(self, q: Field) -> Iterator[Field]:
         """The links at each of the flow's times. Those of the start are not written."""
-        flow, size = self._flow, self._flow.step or 0.01
+        flow, size = self._flow, self._flow.step or _FIRST_ADAPTIVE_STEP
         yield q
         for left in np.diff(flow.times).tolist():
             while left > 0:
@@ -170,12 +171,13 @@ class FlowIntegrator:
                 else:
                     self._step(q, self._links[0], left / steps)
                     q, is_taken = self._links[0], True
-                left = left * (steps - is_taken) / steps
+                remaining = steps - 1 if is_taken else steps
+                left = left * remaining / steps
             yield q
 
     def _try(self, q: Field, size: float, planned: float) -> tuple[Field, bool, float]:
         """The links after a step if it is good enough, whether it is, and the next size."""
-        end = self._links[q is self._links[0]]
+        end = self._links[1] if q is self._links[0] else self._links[0]
         self._clear(p=self._error)
         self._step(q, end, size)
         error = float(self._norm(self._flow.tolerance, p=self._error).values.max()) ** (1 / _NORM)

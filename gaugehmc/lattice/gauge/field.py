@@ -36,11 +36,10 @@ class GaugeField:
             or not links.size
         ):
             has_chains = links.ndim > 5 and links.shape[-3] == dimensions - 1
+            hint = ": take one chain, as in run.final[0]" if has_chains else ""
             raise InputError(
                 "links are real or complex numbers with the axes (x, y, z, t, mu, row, column), "
-                f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}"
-                + ": take one chain, as in run.final[0]"
-                * has_chains
+                f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}{hint}"
             )
         n = links.shape[-1]
         family = "U" if n == 1 else "SO" if links.dtype.kind == "f" else "SU"
@@ -52,13 +51,15 @@ class GaugeField:
         self.ranks = self.domain.ranks
         self.shape: tuple[int, ...] = links.shape[:dimensions]
         self.twist = checked_twist(twist, dimensions, self.group)
-        self._boundary_of_all = self.ranks.size > 1 and max(
-            self.ranks.gathered(self._own_boundary())
-        )
+        # Agreed on now, since later one rank may ask alone.
+        self._agreed_boundary = None
+        if self.ranks.size > 1:
+            is_periodic = "periodic" in self.ranks.gathered(self._own_boundary())
+            self._agreed_boundary = "periodic" if is_periodic else "open"
 
     @property
     def boundary(self) -> str:
-        return self._boundary_of_all or self._own_boundary()
+        return self._agreed_boundary or self._own_boundary()
 
     def _own_boundary(self) -> str:
         last = own_part(self.links, self.domain)[..., -1, -1, :, :]

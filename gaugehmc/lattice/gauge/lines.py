@@ -33,7 +33,8 @@ def _joiner(grid: Grid, lattice: GaugeLattice) -> Callable[..., Sweep]:
         rows = []
         for axis, own in elements.items():
             second = At("second", axis if of_links else own, step(lattice.dimensions, axis, length))
-            rows.append(Row([At("first", own), second][not length :], [At("line", own)]))
+            reads = [At("first", own), second] if length else [second]
+            rows.append(Row(reads, [At("line", own)]))
         return grid.sweep(Stencil(join_lines if length else start_line, rows))
 
     return sweep
@@ -51,11 +52,14 @@ class Polyakov:
         join, time = _joiner(grid, lattice), {lattice.dimensions - 1: 0}
         codec = lattice.links.point_codec
         self._lines = [grid.field(codec, shared=name) for name in ("measured", "path forces")]
-        self._start, self._stages, length = join(time, 0), [], 1
+        self._start = join(time, 0)
+        self._stages = []
+        length = 1
         for digit in f"{lattice.shape[-1]:b}"[1:]:
-            doubling, length = join(time, length, False), 2 * length
-            self._stages.append((doubling, join(time, length) if digit == "1" else None))
-            length += int(digit)
+            doubling = join(time, length, of_links=False)
+            extension = join(time, 2 * length) if digit == "1" else None
+            self._stages.append((doubling, extension))
+            length = 2 * length + int(digit)
         self._sum = Summation(grid, Density(line_trace, [[At("line")]], ["re", "im"]))
         self._is_cut = lattice.boundaries.is_open
 
@@ -79,14 +83,16 @@ class Rectangles:
     """
 
     def __init__(self, grid: Grid, lattice: GaugeLattice, spatial: int, temporal: int) -> None:
-        d, (*space, time) = lattice.dimensions, lattice.shape
-        longest = time - lattice.boundaries.is_open
+        d, group, is_open = lattice.dimensions, lattice.group, lattice.boundaries.is_open
+        *space, time = lattice.shape
+        longest = time - 1 if is_open else time
         if spatial > min(space) or temporal > longest:
             raise InputError(
                 f"Wilson loops on this lattice reach up to {min(space)}×{longest}, "
                 f"not {spatial}×{temporal}"
             )
-        join, self._table = _joiner(grid, lattice), Table(grid)
+        join = _joiner(grid, lattice)
+        self._table = Table(grid)
         self._lines = grid.field(lattice.links.point_codec, d, shared="measured")
         self._widen = [join({i: i for i in range(d - 1)}, r) for r in range(spatial)]
         self._lengthen = [join({d - 1: d - 1}, t) for t in range(temporal)]
@@ -94,7 +100,6 @@ class Rectangles:
         # The steps that it takes to leave the lattice.
         room = [self._table.add(extent - own) for extent, own in zip(lattice.shape, x, strict=True)]
         self._table.close()
-        is_open, group = lattice.boundaries.is_open, lattice.group
 
         def wilson_loop(below: Array, right: Array, above: Array, left: Array, *args: Array) -> Any:
             space_room, time_room, r, t, re, im = args
@@ -110,7 +115,7 @@ class Rectangles:
                 uses.append([below, right, above, left, room[i], room[-1]])
                 z = lattice.boundaries.flux(i, d - 1)
                 constants.append([float(r), float(t), z.real, z.imag])
-            share = 1 - is_open * t / time
+            share = 1 - t / time if is_open else 1.0
             return Summation(grid, Density(wilson_loop, uses, ["loop"], constants, share))
 
         self._sums = [[summation(r + 1, t + 1) for t in range(temporal)] for r in range(spatial)]

@@ -71,7 +71,9 @@ class QuarkMeasurement(ABC):
 
 
 def checked_fermions(given: Any, lattice: GaugeLattice) -> list[Fermions]:
-    listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if given is None:
+        return []
+    listed = list(given) if isinstance(given, list | tuple) else [given]
     for fermions in listed:
         if not isinstance(fermions, Fermions):
             raise InputError(f"fermions must be WilsonFermions(...) or a list, not {fermions!r}")

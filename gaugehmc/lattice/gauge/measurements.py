@@ -59,7 +59,8 @@ class Measure:
         known = [one_of("observable", name, ("polyakov", *observables.NAMES)) for name in names]
         parts = (observables.POLYAKOV if name == "polyakov" else [name] for name in known)
         self.names = list(dict.fromkeys(name for part in parts for name in part))
-        self.every, self.smearing = whole_number("every", every, 1), _checked_smearing(smearing)
+        self.every = whole_number("every", every, 1)
+        self.smearing = _checked_smearing(smearing)
         self.own = own
         for name, value in own.items():
             if not (isinstance(value, Loops) or callable(value)):
@@ -109,7 +110,7 @@ def checked_measurements(given: Any, fermions: Sequence[Fermions] = ()) -> list[
                 f"not {item!r}"
             )
     others = [x.completed(fermions) if isinstance(x, QuarkMeasurement) else x for x in others]
-    return [Measure(*names)] * bool(names) + others
+    return [Measure(*names), *others] if names else others
 
 
 def as_json(measurement: Measurement, lattice: GaugeLattice) -> dict[str, Any]:
@@ -145,12 +146,15 @@ def _named(grid: Grid, lattice: GaugeLattice, wanted: Measure, on_host: OnHost) 
 
 
 def _along_flow(grid: Grid, lattice: GaugeLattice, flow: Flow) -> Instrument:
-    integrator, is_open = FlowIntegrator(grid, lattice, flow), lattice.boundaries.is_open
+    integrator = FlowIntegrator(grid, lattice, flow)
+    is_open = lattice.boundaries.is_open
     names = ["plaquette", "energy_clover"]
-    names += ["topological_charge"] * (not observables.lack("topological_charge", lattice))
+    if not observables.lack("topological_charge", lattice):
+        names.append("topological_charge")
     slices = [f"{name}_slices" for name in names[1:]]
     measure = Observables(grid, lattice, names + slices)
-    shapes = {name: measure.shapes[name] for name in names + slices * (flow.slices or is_open)}
+    kept = names + slices if flow.slices or is_open else names
+    shapes = {"t": (), **{name: measure.shapes[name] for name in kept}, "t2_energy": ()}
     times, extent = np.array(flow.times), lattice.shape[-1]
     # Open boundaries disturb the slices near them.
     margin = max(extent // 4, 1) if is_open else 0
@@ -160,13 +164,12 @@ def _along_flow(grid: Grid, lattice: GaugeLattice, flow: Flow) -> Instrument:
         found = {name: np.stack([row[name] for row in rows], axis=1) for name in measure.shapes}
         bulk = found["energy_clover_slices"][..., margin : extent - margin].mean(axis=-1)
         found = {"t": np.broadcast_to(times, bulk.shape), **found, "t2_energy": times**2 * bulk}
-        return {f"flow_{name}": found[name] for name in ("t", *shapes, "t2_energy")}
+        return {f"flow_{name}": found[name] for name in shapes}
 
-    all_shapes = {"t": (), **shapes, "t2_energy": ()}
-    return Instrument({f"flow_{name}": (len(times), *x) for name, x in all_shapes.items()}, probe)
+    return Instrument({f"flow_{name}": (len(times), *x) for name, x in shapes.items()}, probe)
 
 
-def instrument(
+def _instrument(
     grid: Grid, lattice: GaugeLattice, wanted: Measurement, on_host: OnHost, noise: Noise
 ) -> Instrument:
     if isinstance(wanted, QuarkMeasurement):
@@ -182,10 +185,8 @@ def instrument(
         plain = Instrument({"wilson_loops": size}, lambda q: {"wilson_loops": rectangles(q)})
     if wanted.smearing is None:
         return plain
-    smear, prefix = (
-        Smearing(grid, lattice, wanted.smearing),
-        "smeared_" * isinstance(wanted, Measure),
-    )
+    smear = Smearing(grid, lattice, wanted.smearing)
+    prefix = "smeared_" if isinstance(wanted, Measure) else ""
     return Instrument(
         {prefix + name: shape for name, shape in plain.shapes.items()},
         lambda q: {prefix + name: x for name, x in plain.probe(smear(q)).items()},
@@ -195,7 +196,7 @@ def instrument(
 def instruments(
     grid: Grid, lattice: GaugeLattice, wanted: Sequence[Measurement], on_host: OnHost, noise: Noise
 ) -> list[Instrument]:
-    built = [instrument(grid, lattice, measurement, on_host, noise) for measurement in wanted]
+    built = [_instrument(grid, lattice, measurement, on_host, noise) for measurement in wanted]
     names = [name for own in built for name in own.shapes]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{twice[0]} would be measured twice")

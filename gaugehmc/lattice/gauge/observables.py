@@ -12,7 +12,7 @@ from gaugehmc.jit import Field, Grid
 from gaugehmc.lattice.gauge.clover import Clover
 from gaugehmc.lattice.gauge.lines import Polyakov
 from gaugehmc.lattice.gauge.loops import LoopSum, LoopSummation, mean_trace, no_action
-from gaugehmc.lattice.gauge.paths import PLAQUETTE, RECTANGLE, Argument, Path, expand
+from gaugehmc.lattice.gauge.paths import PLAQUETTE, RECTANGLE, Argument, Path, Use, expand
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from manifolds.tracing import Array
 
@@ -48,11 +48,12 @@ def lack(name: str, lattice: GaugeLattice) -> str:
 def mean_traces(name: str, lattice: GaugeLattice) -> LoopSum:
     """No action, and this one mean."""
     d = lattice.dimensions
+    uses: list[Use]
     if name == "link_trace":
         uses = [(Argument(Path(d, ((mu, 1),))),) for mu in range(d)]
-        return LoopSum(no_action, uses, [0.0] * d, means={name: mean_trace})
-    loops = expand([_LOOPS[name]], lattice.shape)
-    return LoopSum(no_action, loops, [0.0] * len(loops), means={name: mean_trace})
+    else:
+        uses = expand([_LOOPS[name]], lattice.shape)
+    return LoopSum(no_action, uses, [0.0] * len(uses), means={name: mean_trace})
 
 
 def means_of(grid: Grid, lattice: GaugeLattice, loops: LoopSum) -> Probe:
@@ -72,7 +73,7 @@ def _geometric_charge(grid: Grid, lattice: GaugeLattice) -> Probe:
     def charge(q: Field) -> dict[str, Array]:
         (slices,) = summation.by_slice(q)
         total = slices.sum(axis=-1)
-        # On a torus the sum is whole but for rounding.
+        # On a torus the sum is whole but for rounding. Adding 0 turns -0 into 0.
         whole = total if lattice.boundaries.is_open else np.rint(total) + 0.0
         return {"topological_charge": whole, "topological_charge_slices": slices}
 

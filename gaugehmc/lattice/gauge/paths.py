@@ -62,7 +62,7 @@ class Path:
     @functools.cached_property
     def links(self) -> list[Link]:
         return [
-            Link(axis, self.sites[i + (sign < 0)], sign > 0)
+            Link(axis, self.sites[i] if sign > 0 else self.sites[i + 1], sign > 0)
             for i, (axis, sign) in enumerate(self.steps)
         ]
 
@@ -97,16 +97,17 @@ class _Word(NamedTuple):
 
 
 def _words(text: str) -> list[_Word]:
-    words, known = [], STEP_NAMES
+    words = []
     for word in re.sub(r"([+-])\s*", r" \1", text.lower().translate(_GREEK)).split():
         match = re.fullmatch(r"([+-]?)([a-z]+)(?:(\*)([0-9]{0,4}))?", word)
-        if not match or match[2] not in known:
+        if not match or match[2] not in STEP_NAMES:
             raise InputError(
-                f"{word!r} in {text!r} is not a step: write one of {', '.join(known)}, "
+                f"{word!r} in {text!r} is not a step: write one of {', '.join(STEP_NAMES)}, "
                 "with - before it to go back, *3 after it to repeat, or * to go round the lattice"
             )
-        count = int(match[4]) if match[4] else None if match[3] else 1
-        words.append(_Word(match[2], -1 if match[1] == "-" else 1, count))
+        sign, axis, star, digits = match.groups()
+        repeats = None if star and not digits else int(digits or 1)
+        words.append(_Word(axis, -1 if sign == "-" else 1, repeats))
     return words
 
 
@@ -124,13 +125,16 @@ def expand(texts: Sequence[str], shape: Sequence[int], fields: Collection[str] =
 
     A use that repeats an earlier one, or only runs its loops backwards, is left out.
     """
-    dimensions, parsed = len(shape), [_parse(text, fields) for text in texts]
+    dimensions = len(shape)
+    parsed = [_parse(text, fields) for text in texts]
     letters = list(dict.fromkeys(word.axis for _, words in parsed for word in words))
     fixed = {name: axis for axis, name in enumerate(axis_names(dimensions))}
 
     def choices(letter: str) -> Sequence[int]:
-        if letter in _ANY_AXIS + _SPATIAL_AXIS:
-            return range(dimensions - (letter in _SPATIAL_AXIS))
+        if letter in _ANY_AXIS:
+            return range(dimensions)
+        if letter in _SPATIAL_AXIS:
+            return range(dimensions - 1)
         if letter not in fixed:
             raise InputError(f"this lattice has the axes {', '.join(fixed)}, and no {letter}")
         return [fixed[letter]]

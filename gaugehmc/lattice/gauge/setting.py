@@ -80,7 +80,8 @@ class Table:
     def fields(self) -> dict[str, Field]:
         if self._field is None:
             return {}
-        layout, own = self._grid.layout, map(self._grid.domain.tiled, self._columns)
+        layout = self._grid.layout
+        own = map(self._grid.domain.tiled, self._columns)
         columns = np.stack(np.broadcast_arrays(*own), axis=-1, dtype=float)
         shape = (layout.chains, *layout.shape, len(self._columns))
         self._grid.upload(self._field, np.broadcast_to(columns, shape))

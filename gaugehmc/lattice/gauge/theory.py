@@ -58,7 +58,9 @@ class GaugeTheory(LatticeTheory):
         twist: Mapping[str, int] | None = None,
         site_fields: Mapping[str, Manifold] | None = None,
     ) -> None:
-        shape, self.group, self.action = lattice_shape(shape), gauge_group(group), action
+        shape = lattice_shape(shape)
+        self.group = gauge_group(group)
+        self.action = action
         if len(shape) < 2:
             raise InputError(f"a gauge theory needs 2 to 4 extents: {list(shape)} has no plaquette")
         self.actions: list[Any] = list(action) if isinstance(action, list | tuple) else [action]
@@ -77,7 +79,8 @@ class GaugeTheory(LatticeTheory):
         self.fermions = checked_fermions(fermions, self.lattice)
         self.term_names = [name for own in self.fermions for name in own.term_names()]
         self.term_names += map(repr, self.actions)
-        self.boundaries, self.term_count = str(boundaries), len(self.term_names)
+        self.term_count = len(self.term_names)
+        self.boundaries = str(boundaries)
         if self.fermions:
             self.boundaries += ", with fermions antiperiodic in time"
         self.is_smooth = self.whole_action().is_smooth
@@ -135,7 +138,8 @@ class GaugeTheory(LatticeTheory):
         parts = [action.parts(self.lattice) for action in self.actions]
         has_plaquette = any("plaquette" in loops.means for own in parts for loops in own.sums)
         watched = [] if has_plaquette else [mean_traces("plaquette", self.lattice)]
-        return [GaugeTerm(grid, self.lattice, x, watched[: not i]) for i, x in enumerate(parts)]
+        first = GaugeTerm(grid, self.lattice, parts[0], watched)
+        return [first, *(GaugeTerm(grid, self.lattice, own) for own in parts[1:])]
 
     def start(self, request: Request, init: Any) -> Chains:
         return GaugeChains(self, request).started(init)
@@ -144,21 +148,30 @@ class GaugeTheory(LatticeTheory):
         """An extent grows towards this theory's own while its loops do not close, or do not fit."""
         fields = dict(manifold.parts) if self.site_fields else {}
         group = fields.pop("links").manifold if fields else manifold
-        options: Any = {"boundary": self.boundary, "twist": self.twist, "site_fields": fields}
-        options["fermions"] = self.fermions
-        extents = list(self.shape)
+
+        def with_extents(extents: Sequence[int]) -> GaugeTheory:
+            return GaugeTheory(
+                extents,
+                group,
+                self.action,
+                fermions=self.fermions,
+                boundary=self.boundary,
+                twist=self.twist,
+                site_fields=fields,
+            )
+
+        extents = self.shape
         for axis, least in enumerate(shape):
             for extent in range(least, self.shape[axis]):
-                trial = [*extents[:axis], extent, *extents[axis + 1 :]]
                 with contextlib.suppress(InputError):
-                    extents = list(GaugeTheory(trial, group, self.action, **options).shape)
+                    extents = with_extents([*extents[:axis], extent, *extents[axis + 1 :]]).shape
                     break
-        return GaugeTheory(extents, group, self.action, **options)
+        return with_extents(extents)
 
     def __repr__(self) -> str:
         options = {"fermions": self.fermions, "twist": self.twist, "site_fields": self.site_fields}
-        given = ["boundary='open'"] * (self.boundary == "open")
+        given = [str(self.shape), str(self.group), str(self.action)]
+        if self.boundary == "open":
+            given.append("boundary='open'")
         given += [f"{name}={value}" for name, value in options.items() if value]
-        return (
-            f"GaugeTheory({', '.join([*map(str, (self.shape, self.group, self.action)), *given])})"
-        )
+        return f"GaugeTheory({', '.join(given)})"

@@ -36,10 +36,8 @@ class Workbench:
 
     def __init__(self, field: GaugeField, device: Device) -> None:
         domain = Domain((1, *field.shape), field.ranks, (1, *field.domain.split))
-        self.lattice, self.grid = (
-            GaugeLattice(field.boundaries),
-            Grid(device, 1, field.shape, domain),
-        )
+        self.lattice = GaugeLattice(field.boundaries)
+        self.grid = Grid(device, 1, field.shape, domain)
         self.transfer = GaugeTransfer(self.grid, self.lattice)
         self._q = self.grid.field(self.lattice.content.points)
 
@@ -61,12 +59,14 @@ class Measuring:
     """Keeps its kernels and memory from one field to the next, while those are alike."""
 
     def __init__(self, device: Device, seed: int = 0) -> None:
-        self._device, self._task, self._stream = device, (), Stream(seed, None, 0)
+        self._device = device
+        self._stream = Stream(seed, None, 0)
+        self._task: Any = None
         self._bench: Any = None
         self._instruments: list[Instrument] = []
 
     def __call__(self, field: GaugeField, measurements: Sequence[Any]) -> dict[str, Any]:
-        task: Any = (repr(field), field.domain.split, tuple(measurements))
+        task = (repr(field), field.domain.split, tuple(measurements))
         if task != self._task:
             self._bench, self._instruments = Workbench(field, self._device), []
             bench, wanted = self._bench, checked_measurements(measurements)
@@ -129,7 +129,7 @@ def action_and_force(
     force = grid.field(content.momenta)
     q = bench.load(field)
     term.kick(q, force, 1.0)
-    fetch(grid, totals := term.value(q))
-    return float(sum(total.values[0, 0] for total in totals)), spread(
-        grid.download(force)[0], field.domain
-    )
+    totals = term.value(q)
+    fetch(grid, totals)
+    value = float(sum(total.values[0, 0] for total in totals))
+    return value, spread(grid.download(force)[0], field.domain)

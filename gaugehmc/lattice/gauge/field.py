@@ -9,7 +9,7 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.boundaries import Boundaries, checked_twist
-from gaugehmc.lattice.gauge.groups import gauge_group, group_of_family
+from gaugehmc.lattice.gauge.groups import gauge_group, group_of_family, usual_family
 from gaugehmc.parallel.spread import Spread, domain_of, mapped, own_part, whole
 from manifolds import MatrixGroup
 from manifolds.tracing import Array
@@ -42,7 +42,7 @@ class GaugeField:
                 f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}{hint}"
             )
         n = links.shape[-1]
-        family = "U" if n == 1 else "SO" if links.dtype.kind == "f" else "SU"
+        family = usual_family(n, links.dtype)
         self.group = group_of_family(family, n) if group is None else gauge_group(group)
         if self.group.n != n or not np.can_cast(links.dtype, self.group.dtype, "same_kind"):
             raise InputError(f"{n}×{n} matrices of {links.dtype} are not links of {self.group}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
+
 from gaugehmc.errors import InputError
 from manifolds import SO, SU, U1, MatrixGroup, U
 
@@ -36,6 +38,13 @@ def group_of_family(family: str, n: int) -> MatrixGroup:
     """The inverse of `family_of`."""
     kinds: dict[str, Any] = {"SU": SU, "SO": SO, "U": U}
     return U1() if (family, n) == ("U", 1) else gauge_group(kinds[family](n))
+
+
+def usual_family(n: int, dtype: np.dtype) -> str:
+    """That of n×n links whose group is not stated."""
+    if n == 1:
+        return "U"
+    return "SO" if dtype.kind == "f" else "SU"
 
 
 def family_of(group: MatrixGroup) -> str:

@@ -15,17 +15,12 @@ from numpy.lib import format as numpy_format
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.field import GaugeField
+from gaugehmc.lattice.gauge.groups import usual_family
 from gaugehmc.parallel.files import SharedFile
 from gaugehmc.parallel.slabs import slabs
 from gaugehmc.parallel.spread import spread
 from gaugehmc.storage.formats.payload import Payload, number_type
-from gaugehmc.storage.formats.protocol import (
-    Format,
-    Reading,
-    Source,
-    Writing,
-    check_size,
-)
+from gaugehmc.storage.formats.protocol import Format, Reading, Source, Writing, check_size
 from gaugehmc.storage.formats.survey import TOLERANCE
 from gaugehmc.storage.formats.text import stated_group
 from manifolds import SU, MatrixGroup, U
@@ -61,7 +56,7 @@ def _group(shape: tuple[int, ...], number: np.dtype, expected: MatrixGroup | Non
     n = shape[-1]
     if expected is not None and expected.n == n and np.can_cast(number, expected.dtype):
         return expected
-    return stated_group("U" if n == 1 else "SO" if number.kind == "f" else "SU", str(n))
+    return stated_group(usual_family(n, number), str(n))
 
 
 def _read(source: Source) -> Reading:

@@ -94,7 +94,8 @@ def write_gauge(
         if precision not in (None, *chosen.precisions):
             choices = " or ".join(map(str, chosen.precisions))
             raise InputError(f"the precision of {chosen.title} is {choices}, not {precision!r}")
-        bits, label = int(precision or chosen.precisions[0]), printable(str(label)[:_LONGEST_LABEL])
+        bits = int(precision or chosen.precisions[0])
+        label = printable(str(label)[:_LONGEST_LABEL])
         with _atomically(path, overwrite, field.ranks) as file:
             chosen.write(file, Writing(field, bits, survey(field, chosen.has_plaquette), label))
 

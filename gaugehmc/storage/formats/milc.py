@@ -25,7 +25,8 @@ _MAGIC = 20103
 _BYTE_ORDERS = {struct.pack(order + "i", _MAGIC): order for order in "<>"}
 _HEADER = "5i64si"
 """The magic number, the extents, a time stamp and the order flag."""
-_HEADER_BYTES, _SUMS_BYTES = struct.calcsize(">" + _HEADER), 8
+_HEADER_BYTES = struct.calcsize(">" + _HEADER)
+_SUMS_BYTES = 8
 
 
 def _read(source: Source) -> Reading:
@@ -36,7 +37,8 @@ def _read(source: Source) -> Reading:
     if has_list not in (0, 1):
         raise InputError(f"its order flag is {has_list}, not 0 (natural) or 1 (with a site list)")
     word, volume = np.dtype(byte_order + "u4"), math.prod(shape)
-    offset = _HEADER_BYTES + has_list * volume * word.itemsize + _SUMS_BYTES
+    list_bytes = volume * word.itemsize if has_list else 0
+    offset = _HEADER_BYTES + list_bytes + _SUMS_BYTES
     payload = Payload(shape, SU(3), 32)
     payload.check(source, source.size - offset)
     payload = payload.with_byte_order(source, offset, byte_order)

@@ -32,7 +32,7 @@ class _Header:
         lines = head[: end.start() + 1]
         # Where lines end in a lone CR, an LF after the last one is the first byte of the links.
         is_crlf = head.startswith(b"\r\n", end.end()) and b"\n" in lines
-        self.size = end.end() + 1 + is_crlf
+        self.size = end.end() + (2 if is_crlf else 1)
         self._values: dict[str, set[str]] = {}
         for line in re.split("[\r\n]", lines.decode("utf-8-sig", "replace").upper()):
             # Skipping a line that lacks its = would silently skip a checksum or a twist.
@@ -70,7 +70,9 @@ def _payload(header: _Header, size: int) -> tuple[Payload, str]:
     ).groups("")
     group = text.stated_group(family, n)
     payload = Payload(shape, group, int(precision or 32), omits_last_row=not all_rows)
-    return payload if precision else payload.nearest_precision(size), _BYTE_ORDERS[byte_order]
+    if not precision:
+        payload = payload.nearest_precision(size)
+    return payload, _BYTE_ORDERS[byte_order]
 
 
 def _read(source: Source) -> Reading:

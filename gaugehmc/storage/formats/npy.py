@@ -32,9 +32,10 @@ def _header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     stream = io.BytesIO(head)
     try:
         with warnings.catch_warnings(action="ignore"):
-            is_first = numpy_format.read_magic(stream)[0] == 1
-            read = numpy_format.read_array_header_1_0
-            header = (read if is_first else numpy_format.read_array_header_2_0)(stream)
+            if numpy_format.read_magic(stream)[0] == 1:
+                header = numpy_format.read_array_header_1_0(stream)
+            else:
+                header = numpy_format.read_array_header_2_0(stream)
     except Exception as error:
         # The header is a Python literal, and its parser raises errors of many kinds.
         raise InputError(f"its header is truncated or corrupt: {str(error)[:80]}") from None
@@ -64,12 +65,16 @@ def _read(source: Source) -> Reading:
     member: Any = (item.fields or {"links": (item, 0)}).get("links")
     if member is None or item.hasobject:
         raise InputError("it holds Python objects, or records with no member 'links'")
-    number, links_shape = member[0].base, shape + member[0].shape
-    lattice, group = links_shape[:-3], _group(links_shape, number, source.group)
+    member_type, member_offset = member[:2]
+    number = member_type.base
+    links_shape = shape + member_type.shape
+    lattice = links_shape[:-3]
+    group = _group(links_shape, number, source.group)
     check_size(source.size - offset, math.prod(shape) * item.itemsize, f"an array of {shape}")
     if not shape:
         # One record of whole fields.
-        shape, is_fortran, item, offset = links_shape, False, number, offset + member[1]
+        shape, is_fortran, item = links_shape, False, number
+        offset += member_offset
     source.check_expected(lattice, group)
     source.check_memory(lattice, group, item.itemsize)
     domain = source.domain(lattice)

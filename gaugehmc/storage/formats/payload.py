@@ -61,7 +61,8 @@ class Payload:
 
     @property
     def _site_numbers(self) -> int:
-        return len(self.shape) * (self.group.n - self.omits_last_row) * self.group.n
+        rows = self.group.n - 1 if self.omits_last_row else self.group.n
+        return len(self.shape) * rows * self.group.n
 
     @property
     def _site_bytes(self) -> int:

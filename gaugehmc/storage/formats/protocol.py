@@ -18,7 +18,7 @@ from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of
 from gaugehmc.parallel.domain import Domain, divide
 from gaugehmc.parallel.files import SharedFile
-from gaugehmc.parallel.ranks import ALONE, Ranks
+from gaugehmc.parallel.ranks import Ranks
 from gaugehmc.storage.formats.survey import Survey
 from gaugehmc.storage.formats.text import Figure, extents
 from manifolds import MatrixGroup
@@ -37,8 +37,8 @@ class Source:
     head: bytes
     shape: tuple[int, ...] | None
     group: MatrixGroup | None
-    ranks: Ranks = ALONE
-    split: Sequence[int] | None = None
+    ranks: Ranks
+    split: Sequence[int] | None
 
     def domain(self, shape: Sequence[int]) -> Domain:
         return divide(self.ranks, 1, shape, self.split).inner

@@ -37,10 +37,12 @@ class Survey:
 
 def survey(field: GaugeField, with_plaquette: bool) -> Survey:
     domain, n, dimensions = field.domain, field.group.n, len(field.shape)
-    links, is_special = own_part(field.links, domain), family_of(field.group) != "U"
+    links = own_part(field.links, domain)
+    is_special = family_of(field.group) != "U"
     has_gap = field.boundaries.is_open and domain.box[-1].stop == field.shape[-1]
-    beyond = [_beyond(field, mu) for mu in range(dimensions if with_plaquette else 0)]
-    totals, typical_error = np.zeros((2, sums.LIMBS)), None
+    beyond = [_beyond(field, mu) for mu in range(dimensions)] if with_plaquette else []
+    totals = np.zeros((2, sums.LIMBS))
+    typical_error = None
     cuts = list(slabs(domain.local, links[(0,) * dimensions].nbytes))
     # Taken anew for each slab, its page faults would cost as much as all the arithmetic.
     room = np.empty(dimensions * links[cuts[0]].size, links.dtype)
@@ -57,9 +59,8 @@ def survey(field: GaugeField, with_plaquette: bool) -> Survey:
                 typical_error = float(np.median(errors))
             totals[0] += _exact_sum(sum(u[mu, i, i].real for mu, i in np.ndindex(dimensions, n)))
             totals[1] += _exact_sum(_plaquettes(links, beyond, slab, u, room)) if beyond else np.nan
-    trace, plaquette = sums.value(field.ranks.add_up(totals)) / (
-        math.prod(field.shape) * dimensions * n
-    )
+    diagonal_entries = math.prod(field.shape) * dimensions * n
+    trace, plaquette = sums.value(field.ranks.add_up(totals)) / diagonal_entries
     return Survey(
         float(plaquette) * 2 / (dimensions - 1),
         float(trace),
@@ -104,27 +105,27 @@ def _errors(u: Array, is_special: bool) -> Array:
 
 def _plaquettes(links: Array, beyond: list[Array], slab: Slab, u: Array, room: Array) -> Array:
     """Σ Re tr AB† at each site, where A and B are the two ways from x to x + mu + nu."""
-    ahead, total = room[: len(u) * u.size].reshape(len(u), *u.shape), 0.0
+    ahead = room[: len(u) * u.size].reshape(len(u), *u.shape)
     for mu, cut in enumerate(slab):
-        edge, before = cut.stop % links.shape[mu], (slice(None),) * (3 + mu)
+        edge = cut.stop % links.shape[mu]
+        before = (slice(None),) * (3 + mu)
         following = (links if edge else beyond[mu])[*slab[:mu], edge : edge + 1, *slab[mu + 1 :]]
         ahead[mu][*before, :-1] = u[*before, 1:]
         ahead[mu][*before, -1:] = _by_entry(following)
+    total = 0.0
     for mu, nu in itertools.combinations(range(len(u)), 2):
         a, b = _product(u[mu], ahead[mu][nu]), _product(u[nu], ahead[nu][mu])
-        total += (
-            (a.ravel().view(float) * b.ravel().view(float)).reshape(len(a) ** 2, -1).sum(axis=0)
-        )
+        # Re AB* is the dot product of the real and imaginary parts.
+        products = a.ravel().view(float) * b.ravel().view(float)
+        total += products.reshape(len(a) ** 2, -1).sum(axis=0)
     return total
 
 
 def _off_group(field: GaugeField, slab: Slab, errors: Array) -> InputError:
     *offsets, mu = place = tuple(np.argwhere(~(errors <= TOLERANCE))[0])
     own = tuple(cut.start + offset for cut, offset in zip(slab, offsets, strict=True))
-    link, site = (
-        own_part(field.links, field.domain)[own][mu],
-        tuple(np.add(own, field.domain.start).tolist()),
-    )
+    link = own_part(field.links, field.domain)[own][mu]
+    site = tuple(np.add(own, field.domain.start).tolist())
     if not np.isfinite(link).all():
         cause = "is not finite"
     elif not link.any():

@@ -15,6 +15,12 @@ from gaugehmc.parallel.ranks import ALONE, Ranks
 from manifolds.tracing import Array
 
 _COUNTS_NAMED = 12
+_RULES = {
+    1: "",
+    2: ", whose parts need even extents for fermions",
+    None: ", which a Fourier mass needs whole",
+}
+"""What a refusal says of each `multiple`."""
 
 
 class Domain:
@@ -53,7 +59,7 @@ def _cost(shape: Sequence[int], split: Sequence[int]) -> tuple[Any, ...]:
     """Whether fermions would not fit, the share of sites on a face, and then ties."""
     local = [n // parts for n, parts in zip(shape, split, strict=True)]
     faces = [1 / n for n, parts in zip(local, split, strict=True) if parts > 1]
-    is_odd = any(a % 2 > b % 2 for a, b in zip(local, shape, strict=True))
+    is_odd = any(part % 2 and not n % 2 for part, n in zip(local, shape, strict=True))
     # An axis that stays whole can be cut into lanes. The first is slowest in memory and in files.
     return is_odd, round(sum(faces), 12), len(faces), [-parts for parts in split]
 
@@ -71,15 +77,20 @@ def divide(
     """
     units = [n // multiple if multiple else 1 for n in shape]
     lattice = "x".join(map(str, shape))
-    what = f"{chains} chain{'s' * (chains > 1)} on the lattice {lattice}"
-    rule = {1: "", 2: ", whose parts need even extents for fermions"}.get(
-        multiple or 0, ", which a Fourier mass needs whole"
-    )
+    what = f"{chains} {'chains' if chains > 1 else 'chain'} on the lattice {lattice}"
+    rule = _RULES[multiple]
     if split is None:
         rest = ranks.size // math.gcd(ranks.size, chains)
         choices = itertools.product(*(_divisors(math.gcd(n, rest)) for n in units))
-        fitting = (x for x in choices if math.prod(x) == rest)
-        split = min(fitting, key=functools.partial(_cost, shape), default=None)
+        fitting = [x for x in choices if math.prod(x) == rest]
+        if not fitting:
+            possible = _divisors(chains * math.prod(units))
+            nearest = sorted(possible, key=lambda n: abs(math.log(n / ranks.size)))[:_COUNTS_NAMED]
+            raise InputError(
+                f"{ranks.size} ranks cannot share {what}{rule}: "
+                f"the nearest counts that can are {', '.join(map(str, sorted(nearest)))}"
+            )
+        split = min(fitting, key=functools.partial(_cost, shape))
     else:
         split = _checked_split(split, shape)
         if any(n % parts for n, parts in zip(units, split, strict=True)):
@@ -90,13 +101,6 @@ def divide(
             raise InputError(
                 f"the split {list(split)} of {what} is for {counts} ranks, not {ranks.size}"
             )
-    if split is None:
-        possible = _divisors(chains * math.prod(units))
-        nearest = sorted(possible, key=lambda n: abs(math.log(n / ranks.size)))[:_COUNTS_NAMED]
-        raise InputError(
-            f"{ranks.size} ranks cannot share {what}{rule}: "
-            f"the nearest counts that can are {', '.join(map(str, sorted(nearest)))}"
-        )
     return Domain((chains, *shape), ranks, (ranks.size // math.prod(split), *split))
 
 

@@ -33,7 +33,9 @@ def _is_off() -> bool:
 
 
 def _from_launcher() -> tuple[int, int] | None:
-    for names in () if _is_off() else _LAUNCHERS:
+    if _is_off():
+        return None
+    for names in _LAUNCHERS:
         own_rank, size = (os.environ.get(name, "") for name in names)
         if own_rank.isdecimal() and size.isdecimal():
             return int(own_rank), int(size)
@@ -65,7 +67,8 @@ def end_job_on_uncaught_errors() -> None:
 
         def report_and_end(*error: Any) -> None:
             # If all have failed, rank 0 speaks and ends the job first.
-            time.sleep(_HEAD_START_SECONDS * bool(own_rank))
+            if own_rank:
+                time.sleep(_HEAD_START_SECONDS)
             _usual_report(*error)
             sys.stderr.flush()
             # Starting MPI waits for the others, but tells the launcher that this end matters.
@@ -138,11 +141,13 @@ def ranks_of(comm: Any = None) -> Ranks:
         return _world() if launched()[1] > 1 else ALONE
     if not hasattr(comm, "Dup") or not comm:
         raise InputError(f"comm must be a communicator of mpi4py, not {comm!r}")
-    if comm.size > 1 and comm == _mpi(0).COMM_WORLD and not _is_off():
+    if comm.size == 1:
+        return ALONE
+    if comm == _mpi(0).COMM_WORLD and not _is_off():
         return ranks_of()
-    if comm.size > 1 and comm.Get_attr(_key()) is None:
+    if comm.Get_attr(_key()) is None:
         comm.Set_attr(_key(), MpiRanks(comm))
-    return comm.Get_attr(_key()) or ALONE
+    return comm.Get_attr(_key())
 
 
 @functools.cache

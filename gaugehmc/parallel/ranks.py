@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import shutil
 import sys
@@ -186,8 +187,10 @@ class MpiRanks(Ranks):
 
     def group(self, number: int) -> Ranks:
         numbers = tuple(self.gathered(number))
-        if len(set(numbers)) in (1, self.size):
-            return self if len(set(numbers)) == 1 else ALONE
+        if len(set(numbers)) == 1:
+            return self
+        if len(set(numbers)) == self.size:
+            return ALONE
         if numbers not in self._groups:
             self._groups[numbers] = MpiRanks(part := self._comm.Split(number))
             part.Free()
@@ -204,10 +207,10 @@ class MpiRanks(Ranks):
         coming = np.empty_like(counts)
         self._comm.Alltoall(counts, coming)
         received = np.empty((coming.sum(), *rows.shape[1:]), rows.dtype)
-        row_bytes, byte = rows.itemsize * int(np.prod(rows.shape[1:])), self._mpi.BYTE
+        row_bytes = rows.itemsize * math.prod(rows.shape[1:])
         self._comm.Alltoallv(
-            [np.ascontiguousarray(rows), counts * row_bytes, byte],
-            [received, coming * row_bytes, byte],
+            [np.ascontiguousarray(rows), counts * row_bytes, self._mpi.BYTE],
+            [received, coming * row_bytes, self._mpi.BYTE],
         )
         return received, coming
 
@@ -233,7 +236,8 @@ class MpiRanks(Ranks):
 
     def end_unless_shared(self, error: BaseException) -> None:
         """Returns only if every rank has met an error."""
-        everyone, deadline = self._alarm.Ibarrier(), time.monotonic() + _PATIENCE_SECONDS
+        everyone = self._alarm.Ibarrier()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while not everyone.Test():
             if time.monotonic() > deadline:
                 self._abort(error)

@@ -36,10 +36,8 @@ class Spread:
         ]
         boxes, within = zip(*map(np.divmod, arrays, domain.local), strict=True)
         owners = np.ravel_multi_index(boxes, domain.split)
-        order, counts = (
-            np.argsort(owners, kind="stable"),
-            np.bincount(owners, minlength=self._ranks.size),
-        )
+        order = np.argsort(owners, kind="stable")
+        counts = np.bincount(owners, minlength=self._ranks.size)
         shape = self.own.shape[: len(index)]
         places = np.ravel_multi_index((*within, *arrays[axes:]), shape)
         asked, asked_counts = self._ranks.dealt(places[order], counts)
@@ -62,13 +60,14 @@ class Spread:
         extents, rest = [x.stop - x.start for x in box], self.shape[len(box) :]
         values = np.empty((*extents, *rest) if is_wanted else (), self.dtype)
         for slab in slabs(extents, self.dtype.itemsize * math.prod(rest)):
-            ranges = (
-                np.arange(x.start, x.stop * is_wanted) + y.start
-                for x, y in zip(slab, box, strict=True)
-            )
-            found = self[np.ix_(*ranges)]
             if is_wanted:
-                values[slab] = found
+                ranges = (
+                    np.arange(x.start, x.stop) + y.start for x, y in zip(slab, box, strict=True)
+                )
+                values[slab] = self[np.ix_(*ranges)]
+            else:
+                # This rank asks for nothing, but must still answer the others.
+                self[(np.empty(0, int),) * len(box)]
         return values
 
 
@@ -81,11 +80,9 @@ def own_part(array: Array, domain: Domain) -> Array:
     """This rank's box of an array that is whole here, or is spread in any way."""
     if not isinstance(array, Spread):
         return array[domain.box]
-    return (
-        array.own
-        if (array.domain.ranks, array.domain.split) == (domain.ranks, domain.split)
-        else array.part(domain.box)
-    )
+    if (array.domain.ranks, array.domain.split) == (domain.ranks, domain.split):
+        return array.own
+    return array.part(domain.box)
 
 
 def whole(array: Array, is_wanted: bool = True) -> Array:
@@ -97,9 +94,9 @@ def whole(array: Array, is_wanted: bool = True) -> Array:
 
 def mapped(function: Callable[[Array], Array], array: Array) -> Array:
     """By a function that treats each site alone."""
-    return (
-        Spread(function(array.own), array.domain) if isinstance(array, Spread) else function(array)
-    )
+    if not isinstance(array, Spread):
+        return function(array)
+    return Spread(function(array.own), array.domain)
 
 
 def domain_of(array: Array, axes: int) -> Domain:
@@ -128,7 +125,8 @@ def digest(array: Array) -> str:
     """SHA-256 of the bytes in C order, which pass through the first rank a piece at a time."""
     if not isinstance(array, Spread):
         return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-    ranks, extents, found = array.domain.ranks, array.domain.extents, hashlib.sha256()
+    ranks, extents = array.domain.ranks, array.domain.extents
+    found = hashlib.sha256()
     for slab in slabs(extents, array.own[(0,) * len(extents)].nbytes):
         found.update(array.part(slab, ranks.rank == 0).data)
     return ranks.first(found.hexdigest())

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from gauge_formulas import path
 from helpers import dagger, haar
 
 X, Y, Z = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
@@ -37,21 +38,10 @@ def transformed(links, gauge):
     return gauge[..., None, :, :] @ links @ dagger(ahead)
 
 
-def along(links, *steps):
-    """The product along a path from each site. A step is (axis, ±1)."""
-    d, here = links.shape[-3], np.zeros(links.shape[-3], int)
-    product = np.eye(links.shape[-1])
-    for axis, sign in steps:
-        here[axis] -= sign < 0
-        u = np.roll(links[..., axis, :, :], -here, range(d))
-        product = product @ (u if sign > 0 else dagger(u))
-        here[axis] += sign > 0
-    return product
-
-
 def field_strength(links, mu, nu):
-    turns = [(mu, 1), (nu, 1), (mu, -1), (nu, -1)]
-    leaves = sum(along(links, *turns[i:], *turns[:i]) for i in range(4))
+    """With its trace, unlike that of the gauge observables."""
+    turns = [mu, nu, ~mu, ~nu]
+    leaves = sum(path(links, *turns[i:], *turns[:i]) for i in range(4))
     return (leaves - dagger(leaves)) / 8
 
 
@@ -61,15 +51,14 @@ def dirac_matrix(links, kappa, csw=0.0, twisted_mass=0.0):
     gammas, sites = GAMMAS[d], np.arange(np.prod(shape)).reshape(shape)
 
     def blocks(spin, colour, columns):
-        values = np.einsum("st,xab->xsatb", spin, colour.reshape(-1, n, n)).reshape(
-            -1, d * n, d * n
-        )
+        values = np.einsum("st,xab->xsatb", spin, colour.reshape(-1, n, n))
+        values = values.reshape(-1, d * n, d * n)
         return scipy.sparse.bsr_array((values, columns.ravel(), np.arange(sites.size + 1)))
 
     ones = np.broadcast_to(np.eye(n), (*shape, n, n))
     matrix = blocks(np.eye(d) / (2 * kappa) + 1j * twisted_mass * gamma5(d), ones, sites)
     for mu, sign in itertools.product(range(d), (1, -1)):
-        u = along(links, (mu, sign))
+        u = path(links, mu if sign > 0 else ~mu)
         if mu == d - 1:
             u[..., -1 if sign > 0 else 0, :, :] *= -1
         matrix = matrix - blocks(np.eye(d) - sign * gammas[mu], u, np.roll(sites, -sign, mu)) / 2

@@ -1,5 +1,6 @@
 """What the tests of gauge files share. The encoders here use nothing from the package."""
 
+import io
 import struct
 import zlib
 
@@ -44,6 +45,12 @@ def assert_refused(folder, data, cause, **options):
     assert action == f"cannot read {folder / 'field'}"
     assert cause in message
     assert message.isprintable()
+
+
+def npy_file(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
 
 
 def by_site(links, dtype):

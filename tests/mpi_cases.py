@@ -80,10 +80,8 @@ def uneven_parts():
 
 
 def single_precision():
-    theory, method = (
-        gh.GaugeTheory((8, 6), SU(3), gh.Wilson(3.0)),
-        gh.HMC(steps=2, length=0.5, precision="single"),
-    )
+    theory = gh.GaugeTheory((8, 6), SU(3), gh.Wilson(3.0))
+    method = gh.HMC(steps=2, length=0.5, precision="single")
     assert_as_alone(theory, (2, 2), method=method)
 
 

@@ -5,6 +5,7 @@ import itertools
 import gauge_formulas as plain
 import numpy as np
 import pytest
+from fermion_formulas import transformed
 from gauge_formulas import assert_is_force, path, random_links, trace
 from helpers import LatticeProbe, dagger, haar
 from hypothesis import given
@@ -70,10 +71,8 @@ def test_actions_add_and_scale(rng):
     ("group", "shape", "is_open", "twist"), SETTINGS[:4] + SETTINGS[5:], ids=str
 )
 def test_an_action_of_stout_links(group, shape, is_open, twist, rng):
-    links, options = (
-        random_links(group, shape, rng, is_open=is_open),
-        {"is_open": is_open, "twist": twist},
-    )
+    links = random_links(group, shape, rng, is_open=is_open)
+    options = {"is_open": is_open, "twist": twist}
     check(
         gh.Wilson(0.7) + gh.Stout(0.13, steps=2)(gh.Wilson(2.0)),
         lambda u: (
@@ -223,10 +222,8 @@ def test_links_coupled_to_site_fields(smears, rng):
     q = space.draw(rng.normal(size=theory.state_shape))
     probe = LatticeProbe(theory, q)
     assert sum(x.values[0, 0] for x in probe.potential) == pytest.approx(formula(q), rel=1e-12)
-    p, force = (
-        space.momentum(q, rng.normal(size=(*shape, space.normals_per_momentum))),
-        probe.force()[..., 0, :],
-    )
+    p = space.momentum(q, rng.normal(size=(*shape, space.normals_per_momentum)))
+    force = probe.force()[..., 0, :]
     work = np.sum(space.kinetic_energy(q, p + force) - space.kinetic_energy(q, p - force)) / 2
     plus, minus = (formula(space.drift(q, p, h).q) for h in (1e-5, -1e-5))
     assert work == pytest.approx(-(plus - minus) / 2e-5, rel=1e-7)
@@ -237,11 +234,11 @@ def test_links_coupled_to_site_fields(smears, rng):
 )
 def test_actions_are_gauge_invariant_with_a_twist(action, rng):
     shape = (3, 2, 5)
-    links, g = haar(SU(3), rng, *shape, 3), haar(SU(3), rng, *shape)
-    ahead, g = np.stack([np.roll(g, -1, mu) for mu in range(3)], axis=-3), g[..., None, :, :]
+    links, gauge = haar(SU(3), rng, *shape, 3), haar(SU(3), rng, *shape)
+    g = gauge[..., None, :, :]
     before, after = (
         gh.action_and_force(gh.GaugeField(u, twist={"yt": 1}), action)
-        for u in (links, g @ links @ dagger(ahead))
+        for u in (links, transformed(links, gauge))
     )
     assert after[0] == pytest.approx(before[0], rel=1e-12)
     np.testing.assert_allclose(after[1], g @ before[1] @ dagger(g), atol=1e-11)

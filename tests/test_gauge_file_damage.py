@@ -1,7 +1,6 @@
 """A damaged gauge file is refused with the cause, and without a large allocation."""
 
 import contextlib
-import io
 import os
 import struct
 import tracemalloc
@@ -18,6 +17,7 @@ from gauge_files import (
     link_trace,
     milc_file,
     nersc_file,
+    npy_file,
     random_links,
 )
 from helpers import plaquette
@@ -43,11 +43,6 @@ def allocating_under(limit):
 
 def patched(data, at, new):
     return data[:at] + new + data[at + len(new) :]
-
-
-def saved(array):
-    np.save(stream := io.BytesIO(), array)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize("format", NAMES)
@@ -77,7 +72,9 @@ def test_header_that_claims_a_huge_lattice_is_refused_without_allocating(tmp_pat
         patched(lime_file(lime_records(LINKS)), 8, struct.pack(">Q", 2**63)),
         patched(milc_file(LINKS), 4, struct.pack(">4i", *[2**31 - 1] * 4)),
         patched(encoded(tmp_path, LINKS, "openqcd"), 0, struct.pack("<4i", *[2**30] * 4)),
-        saved(LINKS).replace(b"(2, 2, 2, 4, 4, 3, 3), }      ", b"(2000000, 2, 2, 4, 4, 3, 3), }"),
+        npy_file(LINKS).replace(
+            b"(2, 2, 2, 4, 4, 3, 3), }      ", b"(2000000, 2, 2, 4, 4, 3, 3), }"
+        ),
         b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{}",
     ):
         with allocating_under(10**6):
@@ -137,7 +134,7 @@ def test_openqcd_plaquette_catches_exchanged_links_and_extents(tmp_path):
 def test_bad_link_is_found_without_a_checksum(tmp_path, factor, cause):
     links = LINKS.copy()
     links[1, 0, 1, 2, 1] *= factor
-    for data in (nersc_file(links, CHECKSUM=None), saved(links)):
+    for data in (nersc_file(links, CHECKSUM=None), npy_file(links)):
         assert_refused(tmp_path, data, f"the y link at (1, 0, 1, 2) is {cause}")
 
 
@@ -190,11 +187,11 @@ def test_npy_of_other_things_is_refused_and_never_unpickled(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)
 
-    assert_refused(tmp_path, saved(np.array([Trap()])), "Python objects")
+    assert_refused(tmp_path, npy_file(np.array([Trap()])), "Python objects")
     assert not (tmp_path / "unpickled").exists()
-    assert_refused(tmp_path, saved(np.zeros(3, [("phi", float)])), "no member 'links'")
+    assert_refused(tmp_path, npy_file(np.zeros(3, [("phi", float)])), "no member 'links'")
     for array in (LINKS[0], LINKS[None], LINKS[:0], LINKS.real.astype(int)):
-        assert_refused(tmp_path, saved(array), f"of shape {array.shape}")
+        assert_refused(tmp_path, npy_file(array), f"of shape {array.shape}")
 
 
 def test_what_is_no_gauge_file_is_named(tmp_path):

@@ -1,7 +1,6 @@
 """Written gauge files say what they hold, and appear whole or not at all."""
 
 import errno
-import io
 import os
 import struct
 from xml.etree import ElementTree
@@ -17,6 +16,7 @@ from gauge_files import (
     link_trace,
     milc_file,
     nersc_file,
+    npy_file,
     random_links,
     records_of,
 )
@@ -75,8 +75,7 @@ def test_ildg_records_tell_the_truth(tmp_path, n, precision):
 
 def test_milc_and_npy_have_the_bytes_of_other_encoders(tmp_path):
     assert encoded(tmp_path, LINKS, "milc") == milc_file(LINKS)
-    np.save(stream := io.BytesIO(), LINKS)
-    assert encoded(tmp_path, LINKS, "npy") == stream.getvalue()
+    assert encoded(tmp_path, LINKS, "npy") == npy_file(LINKS)
 
 
 def test_openqcd_header_has_the_plaquette_of_the_very_links_that_it_stores(tmp_path):

@@ -1,6 +1,5 @@
 """Valid gauge files are read with the right links, however their writers chose to put them."""
 
-import io
 import re
 import struct
 import tracemalloc
@@ -17,6 +16,7 @@ from gauge_files import (
     lime_records,
     milc_file,
     nersc_file,
+    npy_file,
     random_links,
 )
 from helpers import plaquette
@@ -226,7 +226,6 @@ def with_site_field(shape, order="C"):
 )
 def test_npy_is_read_in_any_layout(tmp_path, monkeypatch, array):
     monkeypatch.setattr("gaugehmc.parallel.slabs.SLAB_BYTES", 3000)
-    np.save(stream := io.BytesIO(), array)
-    links = decoded(tmp_path, stream.getvalue()).links
+    links = decoded(tmp_path, npy_file(array)).links
     assert_array_equal(links, LINKS)
     assert links.flags.c_contiguous and links.dtype == complex

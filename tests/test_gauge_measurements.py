@@ -119,10 +119,8 @@ def test_own_and_smeared_observables(rng):
 
 @settings
 def test_stout_smearing_and_a_step_of_each_flow(group, shape, is_open, twist, rng):
-    links, options = (
-        random_links(group, shape, rng, 0.7, is_open),
-        {"is_open": is_open, "twist": twist},
-    )
+    links = random_links(group, shape, rng, 0.7, is_open)
+    options = {"is_open": is_open, "twist": twist}
     field = gh.GaugeField(links, group, twist)
     smeared = gh.smear(field, gh.Stout(0.1, 2))
     np.testing.assert_allclose(smeared.links, plain.stout(links, 0.1, 2, **options), atol=1e-13)

@@ -23,8 +23,9 @@ def tolerance(name, value):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_observables_and_wilson_flow(name, command):
     expected = EXPECTED[name]
-    options = ["--shape", "4x4x4x4", "--group", "su2"] * name.startswith("bare")
-    options += ["--flow-time", "1", "--flow-step", "0.01"] * ("flow" in expected)
+    options = ["--shape", "4x4x4x4", "--group", "su2"] if name.startswith("bare") else []
+    if "flow" in expected:
+        options += ["--flow-time", "1", "--flow-step", "0.01"]
     found = json.loads(command("measure", str(DATA / name), "--json", *options)[1])
     assert found["shape"] == expected["shape"]
     along_flow = {row["t"]: row for row in found.get("flow", [])}
@@ -70,10 +71,8 @@ def test_the_open_boundaries_of_openqcd():
 
 
 def test_a_chain_starts_from_32_bit_links_that_are_back_on_the_group():
-    theory, start = (
-        gh.GaugeTheory((4, 4, 4, 8), SU(3), gh.Wilson(6.0)),
-        DATA / "grid_A.3x3_f32.nersc",
-    )
+    theory = gh.GaugeTheory((4, 4, 4, 8), SU(3), gh.Wilson(6.0))
+    start = DATA / "grid_A.3x3_f32.nersc"
     stuck = gh.HMC(steps=1, length=1e200)
     links = gh.sample(theory, draws=1, warmup=0, init=start, method=stuck).final[0]
     assert SU(3).distance(links).max() < 1e-14

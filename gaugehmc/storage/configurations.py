@@ -21,7 +21,7 @@ from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.parallel.ranks import ALONE, Ranks
 from gaugehmc.parallel.spread import holders, mapped, rows_of, spread
 from gaugehmc.sampler.model import Model
-from gaugehmc.storage import directory, formats
+from gaugehmc.storage import directory, durable, formats
 from gaugehmc.storage.formats.protocol import group_name
 from gaugehmc.storage.history import in_parts, parts_of
 from manifolds import MatrixGroup
@@ -52,7 +52,7 @@ class Archive:
         # Files are written elsewhere first, so that all in the folder are whole.
         ranks, drafts = holders(states), self._out / _DRAFTS
         records = functools.partial(in_parts, parts=parts_of(self._target.manifold))
-        with directory.writing(self._out):
+        with durable.writing(self._out):
             for folder in (self._out / FOLDER, drafts):
                 ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
             for chain, state in rows_of(states):
@@ -70,8 +70,8 @@ class Archive:
             )
             formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
         else:
-            directory.save_array(draft, state)
-        holders(state).on_first(lambda: directory.rename(draft, self._out / FOLDER / draft.name))
+            durable.save_array(draft, state)
+        holders(state).on_first(lambda: durable.rename(draft, self._out / FOLDER / draft.name))
 
 
 def read_gauge(

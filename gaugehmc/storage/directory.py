@@ -14,20 +14,18 @@ import math
 import os
 import re
 import time
-import types
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.parallel.files import shared_file
 from gaugehmc.parallel.ranks import ALONE, Ranks
-from gaugehmc.parallel.spread import Spread
 from gaugehmc.run import Run
 from gaugehmc.sampler.model import Period
+from gaugehmc.storage import durable
 from gaugehmc.storage.history import Columns, History, as_run
 from manifolds.tracing import Array
 
@@ -51,62 +49,6 @@ _DAMAGE = (
 )
 
 Manifest = dict[str, Any]
-
-
-@contextlib.contextmanager
-def _durably(path: Path, mode: str) -> Iterator[IO[bytes]]:
-    with path.open(mode) as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def save_array(path: Path, array: Array) -> None:
-    """Or a dict of them, as NumPy's archive. All ranks write a `Spread` array together."""
-    if isinstance(array, Spread):
-        header = {
-            "descr": np.lib.format.dtype_to_descr(array.dtype),
-            "fortran_order": False,
-            "shape": array.shape,
-        }
-        with shared_file(path, array.domain.ranks) as shared:
-            np.lib.format.write_array_header_1_0(shared, header)
-            shared.write_array(array)
-        return
-    try:
-        with _durably(path, "wb") as file:
-            if isinstance(array, dict):
-                np.savez(file, **array)
-                return
-            # Given a real file, NumPy writes through C, and misses a disk that fills at the end.
-            np.save(types.SimpleNamespace(write=file.write), array)
-    except OSError:
-        path.unlink(missing_ok=True)
-        raise
-
-
-def rename(source: Path, target: Path) -> None:
-    """Atomically, and so that it outlasts a loss of power."""
-    source.replace(target)
-    # Not every system can open a directory, or sync one.
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
-        os.fsync(folder)
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, InputError) as error:
-        cause = error if isinstance(error, OSError) else error.__cause__
-        if not isinstance(cause, OSError):
-            raise
-        raise OSError(
-            cause.errno,
-            f"cannot write in {path}: {cause.strerror or cause}. What was stored is whole, "
-            "and the same command goes on from there",
-        ) from error
 
 
 @contextlib.contextmanager
@@ -312,7 +254,7 @@ class RunWriter:
             "has_memory": state is not None and bool(memory.keys() - {"p"}),
             "has_momenta": state is not None and "p" in memory,
         }
-        with writing(self.path):
+        with durable.writing(self.path):
             self._write(manifest, history.columns, state, memory)
 
     def _write(
@@ -328,12 +270,14 @@ class RunWriter:
         on_first(lambda: self._append(manifest, earlier, columns))
         if state is not None and not (earlier["has_state"] and name == _state_name(earlier)):
             on_first(lambda: self._remove_states(but=_state_name(earlier)))
-            save_array(self.path / name, state)
+            durable.save_array(self.path / name, state)
             if manifest["has_momenta"]:
-                save_array((self.path / name).with_suffix(_MOMENTA), memory["p"])
+                durable.save_array((self.path / name).with_suffix(_MOMENTA), memory["p"])
             if manifest["has_memory"]:
                 others = {key: x for key, x in memory.items() if key != "p"}
-                on_first(lambda: save_array((self.path / name).with_suffix(".npz"), others))
+                on_first(
+                    lambda: durable.save_arrays((self.path / name).with_suffix(".npz"), others)
+                )
         elif state is not None:
             # The checkpoint stays as it is, in the format that wrote it.
             manifest |= {key: earlier.get(key, False) for key in ("has_memory", "has_momenta")}
@@ -345,7 +289,7 @@ class RunWriter:
             zip(manifest["columns"], columns.values(), strict=True)
         ):
             stored = _rows(column, earlier)
-            with _durably(self.path / f"column-{i}.bin", "ab") as file:
+            with durable.synced(self.path / f"column-{i}.bin", "ab") as file:
                 file.truncate(values[:stored].nbytes)
                 file.write(values[stored:].tobytes())
 
@@ -357,9 +301,9 @@ class RunWriter:
 
     def _publish(self, manifest: Manifest) -> None:
         def replace() -> None:
-            with _durably(self.path / _DRAFT, "wb") as file:
+            with durable.synced(self.path / _DRAFT, "wb") as file:
                 file.write(json.dumps(manifest, indent=1).encode())
-            rename(self.path / _DRAFT, self.path / _MANIFEST)
+            durable.rename(self.path / _DRAFT, self.path / _MANIFEST)
 
         self._ranks.on_first(replace)
         self.manifest = manifest

@@ -56,18 +56,18 @@ class Archive:
             for folder in (self._out / FOLDER, drafts):
                 ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
             for chain, state in rows_of(states):
-                name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}"
-                self._save_one(drafts / name, mapped(records, state), trajectory)
+                prefix = f"chain{chain}-" if len(states) > 1 else ""
+                self._save_one(
+                    drafts / f"{prefix}{trajectory:08}", mapped(records, state), trajectory
+                )
             ranks.wait()
             ranks.on_first(lambda: shutil.rmtree(drafts))
 
     def _save_one(self, stem: Path, state: Array, trajectory: int) -> None:
         draft = stem.with_suffix(formats.FORMATS[self._format].suffix)
         if gauge := self._gauge:
-            field, label = (
-                GaugeField(state, gauge.group, gauge.twist),
-                f"{gauge}, trajectory {trajectory}",
-            )
+            field = GaugeField(state, gauge.group, gauge.twist)
+            label = f"{gauge}, trajectory {trajectory}"
             formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
         else:
             durable.save_array(draft, state)
@@ -102,12 +102,8 @@ def _read_among(
         domain = divide(ranks, 1, field.shape, split).inner
         field = GaugeField(spread(field.links[domain.box], domain), field.group, field.twist)
     else:
-        run, about = path.absolute().parent.parent, None
-        if path.absolute().parent.name == FOLDER and directory.holds_run(run):
-            with directory.reading(run):
-                about = directory.read_manifest(run)["settings"]["about"].get("links")
-                stated = about and {"group": _group(about), "twist": about["twist"]}
-        if not about:
+        stated = _stated_by_run(path)
+        if not stated:
             return read(group=group, twist=twist)
         field = read(**stated)
     if (
@@ -119,6 +115,17 @@ def _read_among(
             f"the shape, group or twist that is asked for is not that of {path}: {field}"
         )
     return GaugeField(field.links, group or field.group, field.twist)
+
+
+def _stated_by_run(path: Path) -> dict[str, Any]:
+    """The group and the twist of a file that is among a run's saved configurations."""
+    folder = path.absolute().parent
+    run = folder.parent
+    if folder.name != FOLDER or not directory.holds_run(run):
+        return {}
+    with directory.reading(run):
+        about = directory.read_manifest(run)["settings"]["about"].get("links")
+        return {"group": _group(about), "twist": about["twist"]} if about else {}
 
 
 def _group(about: Mapping[str, Any]) -> MatrixGroup:
@@ -149,30 +156,31 @@ def names_a_file(target: Model, init: Any) -> bool:
 def read_start(target: Model, path: str | os.PathLike[str], domain: Domain | None = None) -> Array:
     """One state or, from a run directory, that of each of its chains."""
     assert isinstance(target, GaugeTheory)
-    chains, sites = (domain.extents[0], domain.inner) if domain else (None, Domain(target.shape))
-    if not Path(path).exists():
+    sites = domain.inner if domain else Domain(target.shape)
+    source = Path(path)
+    if not source.exists():
         raise InputError(
             f"unknown start {str(path)!r}: choose cold, hot, or a gauge file that exists"
         )
-    if target.site_fields and not Path(path).is_dir():
+    if target.site_fields and not source.is_dir():
         raise InputError(f"{path} gives only links: with site fields, start from a run directory")
     group = group_of_family(family_of(target.group), target.group.n)
-    field = _read_among(sites.ranks, sites.split, Path(path), target.shape, group)
+    field = _read_among(sites.ranks, sites.split, source, target.shape, group)
     if field.boundary == "open" and target.boundary != "open":
         raise InputError(f"{path} has open boundaries, and so lacks links that this run needs")
-    if Path(path).is_dir():
-        states = directory.load_together(Path(path), domain.ranks if domain else ALONE).final
-        assert states is not None
-        if chains and len(states) not in (1, chains):
-            raise InputError(
-                f"the run in {path} has {len(states)} chains, and this one {chains}: ask for as "
-                "many, or convert one of them to a gauge file and start from that"
-            )
-        if not target.site_fields:
-            states = _links(states)
-        elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
-            raise InputError(f"the run in {path} has no site field {min(missing)!r}")
-        if len(states) == 1:
-            return spread(states[0][sites.box], sites)
-        return spread(states[domain.box], domain) if domain else states
-    return field.links
+    if not source.is_dir():
+        return field.links
+    states = directory.load_together(source, domain.ranks if domain else ALONE).final
+    assert states is not None
+    if domain and len(states) not in (1, domain.extents[0]):
+        raise InputError(
+            f"the run in {path} has {len(states)} chains, and this one {domain.extents[0]}: ask "
+            "for as many, or convert one of them to a gauge file and start from that"
+        )
+    if not target.site_fields:
+        states = _links(states)
+    elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
+        raise InputError(f"the run in {path} has no site field {min(missing)!r}")
+    if len(states) == 1:
+        return spread(states[0][sites.box], sites)
+    return spread(states[domain.box], domain) if domain else states

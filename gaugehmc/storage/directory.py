@@ -69,6 +69,10 @@ def _state_name(manifest: Manifest) -> str:
     return f"state-{sum(map(int, stages))}.npy"
 
 
+def _column_name(number: int) -> str:
+    return f"column-{number}.bin"
+
+
 def _rows(column: Mapping[str, Any], manifest: Manifest) -> int:
     return Period(column["every"], column["first"]).count(manifest["trajectories"])
 
@@ -97,7 +101,7 @@ def read_columns(path: Path, manifest: Manifest) -> Columns:
         if column["dtype"] not in _COLUMN_TYPES:
             raise ValueError(f"unknown column type {column['dtype']!r}")
         shape = (_rows(column, manifest), *column["shape"])
-        file, dtype = path / f"column-{i}.bin", np.dtype(column["dtype"])
+        file, dtype = path / _column_name(i), np.dtype(column["dtype"])
         size = math.prod(shape)
         if size and file.stat().st_size < size * dtype.itemsize:
             raise ValueError(f"{file.name} is cut short")
@@ -115,7 +119,8 @@ def read_state(path: Path, manifest: Manifest) -> Array | None:
 
 def read_memory(path: Path, manifest: Manifest) -> dict[str, Array]:
     """The other arrays of a checkpoint."""
-    state, found = path / _state_name(manifest), {}
+    state = path / _state_name(manifest)
+    found = {}
     if manifest["has_memory"]:
         with np.load(state.with_suffix(".npz"), allow_pickle=False) as arrays:
             found = dict(arrays)
@@ -180,7 +185,7 @@ class RunWriter:
             self._lock.acquire()
         except filelock.Timeout:
             raise InputError(f"another process is running in {path}") from None
-        manifest = read_manifest(path) if (path / _MANIFEST).exists() else None
+        manifest = read_manifest(path) if holds_run(path) else None
         with reading(path):
             # A run that kept nothing, and cannot go on, is no loss.
             if manifest and not (
@@ -260,7 +265,8 @@ class RunWriter:
     def _write(
         self, manifest: Manifest, columns: Columns, state: Array | None, memory: dict[str, Array]
     ) -> None:
-        on_first, name = self._ranks.on_first, _state_name(manifest)
+        on_first = self._ranks.on_first
+        name = _state_name(manifest)
         if self.manifest is None:
             # First of all, so that a directory with any data in it always has a manifest.
             empty = dict.fromkeys(["has_state", "has_memory", "has_momenta"], False)
@@ -270,14 +276,13 @@ class RunWriter:
         on_first(lambda: self._append(manifest, earlier, columns))
         if state is not None and not (earlier["has_state"] and name == _state_name(earlier)):
             on_first(lambda: self._remove_states(but=_state_name(earlier)))
-            durable.save_array(self.path / name, state)
+            checkpoint = self.path / name
+            durable.save_array(checkpoint, state)
             if manifest["has_momenta"]:
-                durable.save_array((self.path / name).with_suffix(_MOMENTA), memory["p"])
+                durable.save_array(checkpoint.with_suffix(_MOMENTA), memory["p"])
             if manifest["has_memory"]:
                 others = {key: x for key, x in memory.items() if key != "p"}
-                on_first(
-                    lambda: durable.save_arrays((self.path / name).with_suffix(".npz"), others)
-                )
+                on_first(lambda: durable.save_arrays(checkpoint.with_suffix(".npz"), others))
         elif state is not None:
             # The checkpoint stays as it is, in the format that wrote it.
             manifest |= {key: earlier.get(key, False) for key in ("has_memory", "has_momenta")}
@@ -285,11 +290,10 @@ class RunWriter:
         on_first(lambda: self._remove_states(but=name))
 
     def _append(self, manifest: Manifest, earlier: Manifest, columns: Columns) -> None:
-        for i, (column, values) in enumerate(
-            zip(manifest["columns"], columns.values(), strict=True)
-        ):
+        for i, column in enumerate(manifest["columns"]):
+            values = columns[column["name"]]
             stored = _rows(column, earlier)
-            with durable.synced(self.path / f"column-{i}.bin", "ab") as file:
+            with durable.synced(self.path / _column_name(i), "ab") as file:
                 file.truncate(values[:stored].nbytes)
                 file.write(values[stored:].tobytes())
 
@@ -312,8 +316,10 @@ class RunWriter:
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        is_table = isinstance(value, dict)
-        flat |= _flattened(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 

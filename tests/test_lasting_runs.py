@@ -234,6 +234,16 @@ def test_a_runs_fields_are_not_read_with_another_twist_or_group(wrong, tmp_path)
             gh.read_gauge(source, **wrong)
 
 
+def test_the_shape_that_is_expected_of_a_runs_fields_may_be_an_array(tmp_path):
+    theory = gh.GaugeTheory((2, 3), SU(2), gh.Wilson(2.0))
+    gh.sample(theory, draws=1, warmup=0, seed=1, out=tmp_path, save_every=1)
+    for source in (tmp_path, tmp_path / "configurations/00000001.npy"):
+        assert gh.read_gauge(source, shape=np.array([2, 3])).shape == (2, 3)
+        for wrong in (np.array([3, 2]), 6):
+            with pytest.raises(gh.InputError):
+                gh.read_gauge(source, shape=wrong)
+
+
 def test_a_heat_bath_run_goes_on_after_its_start_file_is_gone(tmp_path):
     theory = gh.GaugeTheory((4, 3), SU(3), gh.Wilson(5.0))
     first = gh.sample(theory, draws=1, warmup=0, seed=1, init="hot").final[0]

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gaugehmc.errors import InputError, one_of, whole_number
 from gaugehmc.lattice.chains import STARTS
 from gaugehmc.lattice.gauge.boundaries import checked_twist
@@ -107,7 +109,7 @@ def _read_among(
             return read(group=group, twist=twist)
         field = read(**stated)
     if (
-        tuple(shape or field.shape) != field.shape
+        (shape is not None and not np.array_equal(shape, field.shape))
         or group_name(gauge_group(group or field.group)) != group_name(field.group)
         or checked_twist(twist or field.twist, len(field.shape), field.group) != field.twist
     ):

@@ -90,9 +90,8 @@ def follow(
 def turn(
     x: Array, p: Array, r: Array, alpha: Array, beta: Array, zeta: Array, active: Array
 ) -> tuple[Array, Array]:
-    return x + per_spinor(alpha) * p, choose(
-        active > 0, per_spinor(zeta) * r + per_spinor(beta) * p, p
-    )
+    x = x + per_spinor(alpha) * p
+    return x, choose(active > 0, per_spinor(zeta) * r + per_spinor(beta) * p, p)
 
 
 def remember(pairs: Array, alpha: Array, beta: Array) -> Array:

@@ -7,7 +7,7 @@ import pytest
 from helpers import plaquette
 
 import gaugehmc as gh
-from gaugehmc.storage.directory import RunWriter
+from gaugehmc.storage.writer import RunWriter
 from manifolds import SU
 
 THEORY = gh.GaugeTheory((3, 4), SU(2), gh.Wilson(2.0))

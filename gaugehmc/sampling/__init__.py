@@ -28,9 +28,10 @@ from gaugehmc.sampler.target import Target
 from gaugehmc.sampling.job import Job
 from gaugehmc.sampling.plan import HEAT_BATH_STAND_IN, Plan
 from gaugehmc.sampling.stopping import Clock
-from gaugehmc.storage.configurations import Archive, names_a_file, read_start
-from gaugehmc.storage.directory import RunWriter
+from gaugehmc.storage.archive import Archive
+from gaugehmc.storage.configurations import names_a_file, read_start
 from gaugehmc.storage.history import parts_of
+from gaugehmc.storage.writer import RunWriter
 
 
 def sample(

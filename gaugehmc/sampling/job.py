@@ -24,8 +24,9 @@ from gaugehmc.sampler.points import PointChains
 from gaugehmc.sampling.plan import Plan
 from gaugehmc.sampling.stopping import Clock
 from gaugehmc.storage import directory
-from gaugehmc.storage.configurations import Archive
+from gaugehmc.storage.archive import Archive
 from gaugehmc.storage.history import Columns, History, as_run, columns_of
+from gaugehmc.storage.writer import RunWriter
 from manifolds.tracing import Array
 
 # Short enough for the progress bar and for Ctrl-C.
@@ -41,7 +42,7 @@ class Job:
         request: Request,
         settings: dict[str, Any],
         draws: int,
-        writer: directory.RunWriter | None,
+        writer: RunWriter | None,
         archive: Archive | None,
     ) -> None:
         self._plan, self._request, self._settings, self._draws = plan, request, settings, draws

@@ -1,79 +1,30 @@
-"""Gauge fields in run directories: those that a run saves, and those that it starts from."""
+"""Reading a gauge field from a file or a run directory, to measure it or to start from it."""
 
 from __future__ import annotations
 
 import functools
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gaugehmc.errors import InputError, one_of, whole_number
+from gaugehmc.errors import InputError, whole_number
 from gaugehmc.lattice.chains import STARTS
 from gaugehmc.lattice.gauge.boundaries import checked_twist
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of, gauge_group, group_of_family
 from gaugehmc.lattice.gauge.theory import GaugeTheory
-from gaugehmc.lattice.theory import LatticeTheory
 from gaugehmc.parallel.domain import Domain, divide
 from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.parallel.ranks import ALONE, Ranks
-from gaugehmc.parallel.spread import holders, mapped, rows_of, spread
+from gaugehmc.parallel.spread import spread
 from gaugehmc.sampler.model import Model
-from gaugehmc.storage import directory, durable, formats
+from gaugehmc.storage import directory, formats
 from gaugehmc.storage.formats.protocol import group_name
-from gaugehmc.storage.history import in_parts, parts_of
 from manifolds import MatrixGroup
 from manifolds.tracing import Array
-
-FOLDER = "configurations"
-_DRAFTS = "drafts"
-
-
-class Archive:
-    """Keeps every n-th field. A run that is resumed writes the same files again."""
-
-    def __init__(self, target: Model, out: Any, every: int, format: str) -> None:
-        self.every = whole_number("save_every", every, 1)
-        self._target, self._format = target, one_of("format", format, formats.FORMATS)
-        if out is None or not isinstance(target, LatticeTheory):
-            raise InputError("save_every needs a lattice theory, and out for a run directory")
-        self._out = Path(out)
-        self._gauge = target if isinstance(target, GaugeTheory) and not target.site_fields else None
-        if gauge := self._gauge:
-            formats.check_writable(
-                self._format, gauge.shape, gauge.group, gauge.boundary, gauge.twist
-            )
-        elif self._format != "npy":
-            raise InputError(f"only a pure gauge field can be saved as {self._format}: choose npy")
-
-    def save(self, trajectory: int, states: Array) -> None:
-        # Files are written elsewhere first, so that all in the folder are whole.
-        ranks, drafts = holders(states), self._out / _DRAFTS
-        records = functools.partial(in_parts, parts=parts_of(self._target.manifold))
-        with durable.writing(self._out):
-            for folder in (self._out / FOLDER, drafts):
-                ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
-            for chain, state in rows_of(states):
-                prefix = f"chain{chain}-" if len(states) > 1 else ""
-                self._save_one(
-                    drafts / f"{prefix}{trajectory:08}", mapped(records, state), trajectory
-                )
-            ranks.wait()
-            ranks.on_first(lambda: shutil.rmtree(drafts))
-
-    def _save_one(self, stem: Path, state: Array, trajectory: int) -> None:
-        draft = stem.with_suffix(formats.FORMATS[self._format].suffix)
-        if gauge := self._gauge:
-            field = GaugeField(state, gauge.group, gauge.twist)
-            label = f"{gauge}, trajectory {trajectory}"
-            formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
-        else:
-            durable.save_array(draft, state)
-        holders(state).on_first(lambda: durable.rename(draft, self._out / FOLDER / draft.name))
 
 
 def read_gauge(
@@ -123,7 +74,7 @@ def _stated_by_run(path: Path) -> dict[str, Any]:
     """The group and the twist of a file that is among a run's saved configurations."""
     folder = path.absolute().parent
     run = folder.parent
-    if folder.name != FOLDER or not directory.holds_run(run):
+    if folder.name != directory.CONFIGURATIONS or not directory.holds_run(run):
         return {}
     with directory.reading(run):
         about = directory.read_manifest(run)["settings"]["about"].get("links")

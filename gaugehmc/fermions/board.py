@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError
-from gaugehmc.fermions.spin import number, spinor_shape
+from gaugehmc.fermions.spin import per_spinor, spinor_shape
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.layout import Checkerboard
 from gaugehmc.jit.reduction import PerChain
@@ -44,7 +44,7 @@ def copy(value: Array) -> Array:
 def combine(old: Array, new: Array, keeps: Array, factor: Array) -> Array:
     # By selection, since what has no weight may not be finite.
     kept = choose(keeps > 0, old, 0.0)
-    return choose(factor.real**2 + factor.imag**2 == 0, kept, kept + number(factor) * new)
+    return choose(factor.real**2 + factor.imag**2 == 0, kept, kept + per_spinor(factor) * new)
 
 
 def merge(even: Array, odd: Array, is_odd: Array) -> Array:
@@ -79,7 +79,7 @@ class Board:
         self._weights = self.per_chain.grid.field([NUMBER, _COMPLEX])
         weights = [At("weights", 0), At("weights", 1)]
         self._combination = Stencil(combine, [Row([At("old"), At("new"), *weights], [At("old")])])
-        self._combine: dict[Any, Any] = {}
+        self._combine_by_layout: dict[Any, Any] = {}
         self._merge = grid.sweep(
             Stencil(merge, [Row([At("even"), At("odd"), self.is_odd], [At("whole")])])
         )
@@ -103,9 +103,9 @@ class Board:
         weights = np.empty((3, self.grid.chains))
         weights[0], weights[1], weights[2] = keeps, np.real(factor), np.imag(factor)
         self.per_chain.write(self._weights, weights)
-        if new.layout not in self._combine:
-            self._combine[new.layout] = self.even.sweep(self._combination)
-        self._combine[new.layout](old=old, new=new, weights=self._weights)
+        if new.layout not in self._combine_by_layout:
+            self._combine_by_layout[new.layout] = self.even.sweep(self._combination)
+        self._combine_by_layout[new.layout](old=old, new=new, weights=self._weights)
 
     def merge(self, even: Field, odd: Field, whole: Field) -> None:
         self._merge(even=even, odd=odd, whole=whole, **self.table)

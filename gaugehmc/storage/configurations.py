@@ -1,77 +1,30 @@
-"""Gauge fields in run directories: those that a run saves, and those that it starts from."""
+"""Reading a gauge field from a file or a run directory, to measure it or to start from it."""
 
 from __future__ import annotations
 
 import functools
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gaugehmc.errors import InputError, one_of, whole_number
+import numpy as np
+
+from gaugehmc.errors import InputError, whole_number
 from gaugehmc.lattice.chains import STARTS
 from gaugehmc.lattice.gauge.boundaries import checked_twist
 from gaugehmc.lattice.gauge.field import GaugeField
 from gaugehmc.lattice.gauge.groups import family_of, gauge_group, group_of_family
 from gaugehmc.lattice.gauge.theory import GaugeTheory
-from gaugehmc.lattice.theory import LatticeTheory
 from gaugehmc.parallel.domain import Domain, divide
 from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.parallel.ranks import ALONE, Ranks
-from gaugehmc.parallel.spread import holders, mapped, rows_of, spread
+from gaugehmc.parallel.spread import spread
 from gaugehmc.sampler.model import Model
 from gaugehmc.storage import directory, formats
 from gaugehmc.storage.formats.protocol import group_name
-from gaugehmc.storage.history import in_parts, parts_of
 from manifolds import MatrixGroup
 from manifolds.tracing import Array
-
-FOLDER = "configurations"
-_DRAFTS = "drafts"
-
-
-class Archive:
-    """Keeps every n-th field. A run that is resumed writes the same files again."""
-
-    def __init__(self, target: Model, out: Any, every: int, format: str) -> None:
-        self.every = whole_number("save_every", every, 1)
-        self._target, self._format = target, one_of("format", format, formats.FORMATS)
-        if out is None or not isinstance(target, LatticeTheory):
-            raise InputError("save_every needs a lattice theory, and out for a run directory")
-        self._out = Path(out)
-        self._gauge = target if isinstance(target, GaugeTheory) and not target.site_fields else None
-        if gauge := self._gauge:
-            formats.check_writable(
-                self._format, gauge.shape, gauge.group, gauge.boundary, gauge.twist
-            )
-        elif self._format != "npy":
-            raise InputError(f"only a pure gauge field can be saved as {self._format}: choose npy")
-
-    def save(self, trajectory: int, states: Array) -> None:
-        # Files are written elsewhere first, so that all in the folder are whole.
-        ranks, drafts = holders(states), self._out / _DRAFTS
-        records = functools.partial(in_parts, parts=parts_of(self._target.manifold))
-        with directory.writing(self._out):
-            for folder in (self._out / FOLDER, drafts):
-                ranks.on_first(functools.partial(folder.mkdir, exist_ok=True))
-            for chain, state in rows_of(states):
-                name = f"chain{chain}-" * (len(states) > 1) + f"{trajectory:08}"
-                self._save_one(drafts / name, mapped(records, state), trajectory)
-            ranks.wait()
-            ranks.on_first(lambda: shutil.rmtree(drafts))
-
-    def _save_one(self, stem: Path, state: Array, trajectory: int) -> None:
-        draft = stem.with_suffix(formats.FORMATS[self._format].suffix)
-        if gauge := self._gauge:
-            field, label = (
-                GaugeField(state, gauge.group, gauge.twist),
-                f"{gauge}, trajectory {trajectory}",
-            )
-            formats.write_gauge(draft, field, self._format, label=label, overwrite=True)
-        else:
-            directory.save_array(draft, state)
-        holders(state).on_first(lambda: directory.rename(draft, self._out / FOLDER / draft.name))
 
 
 def read_gauge(
@@ -102,16 +55,12 @@ def _read_among(
         domain = divide(ranks, 1, field.shape, split).inner
         field = GaugeField(spread(field.links[domain.box], domain), field.group, field.twist)
     else:
-        run, about = path.absolute().parent.parent, None
-        if path.absolute().parent.name == FOLDER and directory.holds_run(run):
-            with directory.reading(run):
-                about = directory.read_manifest(run)["settings"]["about"].get("links")
-                stated = about and {"group": _group(about), "twist": about["twist"]}
-        if not about:
+        stated = _stated_by_run(path)
+        if not stated:
             return read(group=group, twist=twist)
         field = read(**stated)
     if (
-        tuple(shape or field.shape) != field.shape
+        (shape is not None and not np.array_equal(shape, field.shape))
         or group_name(gauge_group(group or field.group)) != group_name(field.group)
         or checked_twist(twist or field.twist, len(field.shape), field.group) != field.twist
     ):
@@ -119,6 +68,17 @@ def _read_among(
             f"the shape, group or twist that is asked for is not that of {path}: {field}"
         )
     return GaugeField(field.links, group or field.group, field.twist)
+
+
+def _stated_by_run(path: Path) -> dict[str, Any]:
+    """The group and the twist of a file that is among a run's saved configurations."""
+    folder = path.absolute().parent
+    run = folder.parent
+    if folder.name != directory.CONFIGURATIONS or not directory.holds_run(run):
+        return {}
+    with directory.reading(run):
+        about = directory.read_manifest(run)["settings"]["about"].get("links")
+        return {"group": _group(about), "twist": about["twist"]} if about else {}
 
 
 def _group(about: Mapping[str, Any]) -> MatrixGroup:
@@ -149,30 +109,31 @@ def names_a_file(target: Model, init: Any) -> bool:
 def read_start(target: Model, path: str | os.PathLike[str], domain: Domain | None = None) -> Array:
     """One state or, from a run directory, that of each of its chains."""
     assert isinstance(target, GaugeTheory)
-    chains, sites = (domain.extents[0], domain.inner) if domain else (None, Domain(target.shape))
-    if not Path(path).exists():
+    sites = domain.inner if domain else Domain(target.shape)
+    source = Path(path)
+    if not source.exists():
         raise InputError(
             f"unknown start {str(path)!r}: choose cold, hot, or a gauge file that exists"
         )
-    if target.site_fields and not Path(path).is_dir():
+    if target.site_fields and not source.is_dir():
         raise InputError(f"{path} gives only links: with site fields, start from a run directory")
     group = group_of_family(family_of(target.group), target.group.n)
-    field = _read_among(sites.ranks, sites.split, Path(path), target.shape, group)
+    field = _read_among(sites.ranks, sites.split, source, target.shape, group)
     if field.boundary == "open" and target.boundary != "open":
         raise InputError(f"{path} has open boundaries, and so lacks links that this run needs")
-    if Path(path).is_dir():
-        states = directory.load_together(Path(path), domain.ranks if domain else ALONE).final
-        assert states is not None
-        if chains and len(states) not in (1, chains):
-            raise InputError(
-                f"the run in {path} has {len(states)} chains, and this one {chains}: ask for as "
-                "many, or convert one of them to a gauge file and start from that"
-            )
-        if not target.site_fields:
-            states = _links(states)
-        elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
-            raise InputError(f"the run in {path} has no site field {min(missing)!r}")
-        if len(states) == 1:
-            return spread(states[0][sites.box], sites)
-        return spread(states[domain.box], domain) if domain else states
-    return field.links
+    if not source.is_dir():
+        return field.links
+    states = directory.load_together(source, domain.ranks if domain else ALONE).final
+    assert states is not None
+    if domain and len(states) not in (1, domain.extents[0]):
+        raise InputError(
+            f"the run in {path} has {len(states)} chains, and this one {domain.extents[0]}: ask "
+            "for as many, or convert one of them to a gauge file and start from that"
+        )
+    if not target.site_fields:
+        states = _links(states)
+    elif missing := target.site_fields.keys() - set(states.dtype.names or ()):
+        raise InputError(f"the run in {path} has no site field {min(missing)!r}")
+    if len(states) == 1:
+        return spread(states[0][sites.box], sites)
+    return spread(states[domain.box], domain) if domain else states

@@ -9,7 +9,7 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.lattice.gauge.boundaries import Boundaries, checked_twist
-from gaugehmc.lattice.gauge.groups import gauge_group, group_of_family
+from gaugehmc.lattice.gauge.groups import gauge_group, group_of_family, usual_family
 from gaugehmc.parallel.spread import Spread, domain_of, mapped, own_part, whole
 from manifolds import MatrixGroup
 from manifolds.tracing import Array
@@ -36,14 +36,13 @@ class GaugeField:
             or not links.size
         ):
             has_chains = links.ndim > 5 and links.shape[-3] == dimensions - 1
+            hint = ": take one chain, as in run.final[0]" if has_chains else ""
             raise InputError(
                 "links are real or complex numbers with the axes (x, y, z, t, mu, row, column), "
-                f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}"
-                + ": take one chain, as in run.final[0]"
-                * has_chains
+                f"in 2 to 4 dimensions, not {links.dtype} of shape {links.shape}{hint}"
             )
         n = links.shape[-1]
-        family = "U" if n == 1 else "SO" if links.dtype.kind == "f" else "SU"
+        family = usual_family(n, links.dtype)
         self.group = group_of_family(family, n) if group is None else gauge_group(group)
         if self.group.n != n or not np.can_cast(links.dtype, self.group.dtype, "same_kind"):
             raise InputError(f"{n}×{n} matrices of {links.dtype} are not links of {self.group}")
@@ -52,13 +51,15 @@ class GaugeField:
         self.ranks = self.domain.ranks
         self.shape: tuple[int, ...] = links.shape[:dimensions]
         self.twist = checked_twist(twist, dimensions, self.group)
-        self._boundary_of_all = self.ranks.size > 1 and max(
-            self.ranks.gathered(self._own_boundary())
-        )
+        # Agreed on now, since later one rank may ask alone.
+        self._agreed_boundary = None
+        if self.ranks.size > 1:
+            is_periodic = "periodic" in self.ranks.gathered(self._own_boundary())
+            self._agreed_boundary = "periodic" if is_periodic else "open"
 
     @property
     def boundary(self) -> str:
-        return self._boundary_of_all or self._own_boundary()
+        return self._agreed_boundary or self._own_boundary()
 
     def _own_boundary(self) -> str:
         last = own_part(self.links, self.domain)[..., -1, -1, :, :]

@@ -18,6 +18,9 @@ for options in "--shape 32x32x32x32 --floors" "--shape 16x16x16x16" "--shape 8x8
     # shellcheck disable=SC2086
     "$python" benchmarks/trajectory.py --device cuda --seconds 2 $options || status=1
 done
+if "$python" -c "import jax; jax.devices('gpu')" 2>/dev/null; then
+    "$python" benchmarks/trajectory.py --device cuda --shape 32x32x32x32 --jax || status=1
+fi
 for options in "--hopping --shape 32x32x32x32" "--hopping --single --shape 32x32x32x32" \
     "--draws 5" "--shape 16x16x16x32 --steps 12 --draws 2" \
     "--shape 16x16x16x32 --csw 1 --kappa 0.135 --flavours 3 --hasenbusch 0.5 --draws 2"; do

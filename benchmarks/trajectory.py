@@ -82,8 +82,12 @@ def main():
     parser.add_argument("--split", help="under mpiexec, the ranks along each axis")
     parser.add_argument("--seconds", type=float, default=3.0, help="about how long to measure")
     parser.add_argument("--peer-seconds", type=float, help="a peer's time for the same trajectory")
+    parser.add_argument("--jax", action="store_true", help="the peer is jitted JAX: SU(3) Wilson")
     parser.add_argument("--floors", action="store_true", help="measure bandwidth and arithmetic")
     options = parser.parse_args()
+
+    if options.jax and (options.group, options.action, options.chains) != ("SU(3)", "wilson", 1):
+        parser.error("--jax has one chain of the SU(3) Wilson action")
 
     ranks = ranks_of()
     shape, group = [int(n) for n in options.shape.split("x")], parse_group(options.group)
@@ -99,6 +103,11 @@ def main():
     else:
         draws = ranks.first(max(round(options.seconds / trial.seconds[-1]), 3))
         seconds = gh.sample(theory, draws=draws, warmup=2, init=trial.final, **common).seconds
+
+    if options.jax:
+        from jax_trajectory import best_seconds as jax_seconds
+
+        options.peer_seconds = jax_seconds(trial.final[0], 6.0)
 
     forces = 1 if options.flow or options.heat_bath else 21
     unit = 1e9 / (forces * options.chains * len(shape) * math.prod(shape))

@@ -14,6 +14,8 @@ from helpers import LatticeProbe, assert_agrees, map_kernel, torus
 import gaugehmc as gh
 from gaugehmc.fermions.inverter import Inverter
 from gaugehmc.jit.cuda import COMPILER_OPTIONS
+from gaugehmc.jit.cuda_emitter import WARP
+from gaugehmc.jit.layout import Layout
 from gaugehmc.sampler.hmc import State
 from gaugehmc.sampler.randomness import Stream
 from manifolds import SO, SU, U1, Euclidean, Implicit, Sphere, Stiefel, U
@@ -75,8 +77,32 @@ def test_su3_kernels_compile_for_sm_90_without_spills(nvrtc, sources):
     headline = {"loopforces", "transportkick", "drift", "refresh", "loopaction", "select"}
     assert {f"sweep_{name}" for name in headline} <= set(sources.values())
     for source, name in sources.items():
-        spills = re.findall(r"(\d+) bytes spill", nvrtc(source))
-        assert set(spills) == {"0"}, name
+        report = nvrtc(source)
+        print(name, *re.findall(r"\d+ registers|\d+ bytes stack frame", report), sep=", ")
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, name
+
+
+def test_a_wilson_force_and_drift_take_three_launches(sources, monkeypatch):
+    launches = []
+    monkeypatch.setattr(
+        sys.modules["cupy"], "RawKernel", lambda code, name, _: lambda *_: launches.append(name)
+    )
+    probe = LatticeProbe(gh.GaugeTheory((4,) * 4, SU(3), gh.Wilson(6.0)), "cold", device="cuda")
+    counts = []
+    for steps in (10, 20):
+        launches.clear()
+        probe.delta_h(0.05, steps)
+        counts.append(len(launches))
+    assert counts[1] - counts[0] == 3 * 10
+    assert counts[1] <= 3 * 21 + 4
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32, 32), (24, 24, 24, 48), (8, 8, 8, 8)])
+def test_a_warp_finds_its_neighbours_in_one_run_of_memory(shape):
+    layout = Layout(1, shape, WARP)
+    for offset in np.vstack([np.eye(4, dtype=int), -np.eye(4, dtype=int)]):
+        blocks = layout.neighbour_slots(tuple(offset), layout) // WARP
+        assert (blocks == blocks[:, :1]).all()
 
 
 @pytest.mark.slow

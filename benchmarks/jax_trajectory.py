@@ -1,6 +1,6 @@
 """The SU(3) Wilson trajectory of trajectory.py as jitted JAX in float64, for `--jax` to time.
 
-The sites are the last axes, so that loads are contiguous. Of four ways to write a product of matrices,
+The sites are the last axes, so that loads are contiguous. Of four ways to write a matrix product,
 this was the fastest on a CPU: `einsum` took five times as long.
 """
 

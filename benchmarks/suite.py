@@ -203,22 +203,21 @@ def seconds_of(function, *arguments):
 
 
 def hand_off_microseconds(threads):
-    """What a launch costs beyond its work, when a team of threads shares it."""
+    """What a launch and a whole queue cost beyond their work, when threads share them."""
     device = Cpu(threads)
-    grid = Grid(device, device.lanes * device._team.size)
-    field, sweep = (
-        grid.field(Codec(1)),
-        grid.sweep(Stencil(lambda x: x + 1, [Row([At("x")], [At("x")])])),
-    )
-    device.recorded(lambda: sweep(x=field))
-    sweep(x=field)
-    queue, team, count = device._taken(), device._team, 20_000
-    launch, owners = bytes(queue.packed), queue.owners
-    return (
-        min(seconds_of(team.run, launch * count, count, team.size, owners) for _ in range(5))
-        / count
-        * 1e6
-    )
+    team = device._team
+    grid = Grid(device, device.lanes * team.size)
+    sweep = grid.sweep(Stencil(lambda x: x + 1, [Row([At("x")], [At("x")])]))
+    sweep(x=grid.field(Codec(1)))
+    queue = device._taken()
+
+    def each(launches):
+        times = [
+            seconds_of(team.run, queue.packed * launches, launches, team.size) for _ in range(200)
+        ]
+        return np.median(times) / launches * 1e6
+
+    return each(1000), each(1)
 
 
 def main():
@@ -234,7 +233,8 @@ def main():
     device = Cpu(options.threads)
     rates = floors(device)
     print(f"{device.lanes} lanes, {rates[0] / 1e9:.3g} GB/s, {2 * rates[1] / 1e9:.3g} Gflop/s")
-    print(f"a launch costs the threads {hand_off_microseconds(options.threads):.2f} µs\n")
+    launch, queue = hand_off_microseconds(options.threads)
+    print(f"a launch costs the threads {launch:.2f} µs, and a queue {queue:.1f} µs\n")
     show(
         "ns a link (a force, if leapfrog)",
         "Python",

@@ -30,7 +30,7 @@ from manifolds.tracing.graph import DTYPES, Kind
 _WORK_TO_WAKE_A_THREAD = 200_000
 _WORK_TO_SHARE_A_LAUNCH = 5_000
 _WORK_PER_PIECE = 2_000_000  # helping with less would cost more in cache misses than it saves
-_MAX_QUEUED_WORK = 1_000_000_000  # so that Ctrl-C is soon noticed
+_MAX_QUEUED_WORK = 1_000_000_000  # for each thread, so that Ctrl-C is soon noticed
 _MAX_QUEUED_LAUNCHES = 1024
 _CACHED_BYTES = 8 * 2**20
 
@@ -49,7 +49,7 @@ class Cpu(HostMemory):
         self.lanes, self.copies = lanes or native.host().lanes, copies
         self.single_lanes = 2 * self.lanes
         self._team = Team(threads or len(own_cores()))
-        self._queue = Queue()
+        self._queue, self._most_work = Queue(), _MAX_QUEUED_WORK * self._team.size
         self._script: list[Any] | None = None
         """While recording: the launches before each call, and that call."""
 
@@ -59,7 +59,7 @@ class Cpu(HostMemory):
         queue = self._taken()
         cost_of_a_thread = _WORK_TO_WAKE_A_THREAD + queue.launches * _WORK_TO_SHARE_A_LAUNCH
         threads = min(self._team.size, queue.most_blocks, max(queue.work // cost_of_a_thread, 1))
-        self._team.run(bytes(queue.packed), queue.launches, threads, queue.owners)
+        self._team.run(queue.packed, queue.launches, threads)
 
     wait = flush
 
@@ -90,7 +90,7 @@ class Cpu(HostMemory):
             script, queue = self._record(lambda: launches(*numbers))
             assert not script
         turns = queue.repeater()
-        fitting = min(_MAX_QUEUED_WORK // queue.work, _MAX_QUEUED_LAUNCHES // queue.launches)
+        fitting = min(self._most_work // queue.work, _MAX_QUEUED_LAUNCHES // queue.launches)
         at_once = 1 if script else max(fitting, 1)
 
         def replay(count: int, first: int = 0) -> None:
@@ -118,7 +118,7 @@ class Cpu(HostMemory):
         self._flush_if_full()
 
     def _flush_if_full(self) -> None:
-        if self._queue.work > _MAX_QUEUED_WORK or self._queue.launches >= _MAX_QUEUED_LAUNCHES:
+        if self._queue.work > self._most_work or self._queue.launches >= _MAX_QUEUED_LAUNCHES:
             self.flush()
 
     def for_chains(self, chains: int) -> Cpu:

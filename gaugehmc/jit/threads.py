@@ -2,13 +2,15 @@
 
 Each thread starts on its own share of a launch's blocks, which keeps its cache warm, and then helps
 with the others'. A launch ends when its blocks are done, not when every thread has arrived, so a
-thread that wakes late, or never, holds nobody up.
+thread that wakes late, or never, holds nobody up. Between queues that follow closely, the threads
+wait in compiled code: each would otherwise need Python's lock in turn.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +27,22 @@ and the blocks that a thread claims at a time."""
 # Each launch has a count of finished blocks, then of claimed blocks in each share, 128 bytes apart
 # so that no two share a cache line.
 _COUNTER_WORDS = 16
+_UNSEEN_WORD = 4
+"""Of a job, where a thread that works alone posts it."""
 
-_WORKER = """
-define void @work(ptr %queue, i64 %launches, ptr %counters, i64 %me, i64 %team, ptr %yield) {
+# A job is the queue's address, its launches, its threads and the call that gives way. The counters
+# follow. A thread looks before it adds to one, since with many threads most looks find nothing.
+_WORK = """
+define internal void @work(ptr %job, i64 %me) {
 entry:
+  %queue = load ptr, ptr %job
+  %launches.at = getelementptr i64, ptr %job, i64 1
+  %launches = load i64, ptr %launches.at
+  %team.at = getelementptr i64, ptr %job, i64 2
+  %team = load i64, ptr %team.at
+  %yield.at = getelementptr i64, ptr %job, i64 3
+  %yield = load ptr, ptr %yield.at
+  %counters = getelementptr [16 x i64], ptr %job, i64 1
   %counters.each = add i64 %team, 1
   br label %launch
 launch:
@@ -46,7 +60,7 @@ launch:
   %done = getelementptr [16 x i64], ptr %counters, i64 %done.index
   br label %share
 share:
-  %visited = phi i64 [0, %launch], [%visited.next, %look]
+  %visited = phi i64 [0, %launch], [%visited.next, %next]
   %turn = add i64 %me, %visited
   %owner = urem i64 %turn, %team
   %owner.next = add i64 %owner, 1
@@ -55,7 +69,10 @@ share:
   %low = udiv i64 %low.scaled, %team
   %high.scaled = mul i64 %blocks, %owner.next
   %high = udiv i64 %high.scaled, %team
-  br label %claim
+  %size = sub i64 %high, %low
+  %gone = load atomic i64, ptr %claimed monotonic, align 8
+  %is.open = icmp slt i64 %gone, %size
+  br i1 %is.open, label %claim, label %look
 claim:
   %mine = phi i64 [0, %share], [%mine.next, %run]
   %taken = atomicrmw add ptr %claimed, i64 %piece monotonic
@@ -72,15 +89,17 @@ run:
   br label %claim
 report:
   %before = atomicrmw add ptr %done, i64 %mine acq_rel
-  %total = add i64 %before, %mine
-  %complete = icmp eq i64 %total, %blocks
-  br i1 %complete, label %finished, label %look
+  br label %look
 look:
+  %total = load atomic i64, ptr %done acquire, align 8
+  %complete = icmp eq i64 %total, %blocks
+  br i1 %complete, label %finished, label %next
+next:
   %visited.next = add i64 %visited, 1
   %more = icmp slt i64 %visited.next, %team
   br i1 %more, label %share, label %wait
 wait:
-  %spins = phi i64 [0, %look], [%spins.next, %spin], [0, %rest]
+  %spins = phi i64 [0, %next], [%spins.next, %spin], [0, %rest]
   %seen = load atomic i64, ptr %done acquire, align 8
   %over = icmp eq i64 %seen, %blocks
   br i1 %over, label %finished, label %spin
@@ -96,6 +115,51 @@ finished:
   %number.next = add i64 %number, 1
   %again = icmp slt i64 %number.next, %launches
   br i1 %again, label %launch, label %exit
+exit:
+  ret void
+}
+"""
+
+# Thread 0 posts the job in its argument, and works on it. The others take posted jobs until none
+# has come for about a millisecond. Each says which job it holds before it makes sure that the job
+# is still posted, so that memory which no thread holds can be freed.
+_JOIN = """
+define void @join(ptr %posted, ptr %held, i64 %me, ptr %given, ptr %yield) {
+entry:
+  %leads = icmp eq i64 %me, 0
+  br i1 %leads, label %lead, label %idle
+lead:
+  store atomic ptr %given, ptr %posted seq_cst, align 8
+  call void @work(ptr %given, i64 0)
+  ret void
+idle:
+  %spins = phi i64 [0, %entry], [0, %help], [%spins.next, %spin], [%spins.next, %rest]
+  %last = load ptr, ptr %held
+  %job = load atomic ptr, ptr %posted acquire, align 8
+  %is.new = icmp ne ptr %job, %last
+  br i1 %is.new, label %hold, label %spin
+hold:
+  store atomic ptr %job, ptr %held seq_cst, align 8
+  %still = load atomic ptr, ptr %posted seq_cst, align 8
+  %is.safe = icmp eq ptr %still, %job
+  br i1 %is.safe, label %read, label %spin
+read:
+  %team.at = getelementptr i64, ptr %job, i64 2
+  %team = load i64, ptr %team.at
+  %is.wanted = icmp slt i64 %me, %team
+  br i1 %is.wanted, label %help, label %spin
+help:
+  call void @work(ptr %job, i64 %me)
+  br label %idle
+spin:
+  %spins.next = add i64 %spins, 1
+  %lap = and i64 %spins.next, 16383
+  %in.lap = icmp ne i64 %lap, 0
+  br i1 %in.lap, label %idle, label %rest
+rest:
+  call void %yield()
+  %patient = icmp slt i64 %spins, 2000000
+  br i1 %patient, label %idle, label %exit
 exit:
   ret void
 }
@@ -144,39 +208,65 @@ def _meeting() -> NativeFunction:
 
 def meeting_launch(own: int, step: int, others: Sequence[int]) -> bytes:
     """Of one block, given the addresses of the counters."""
-    arguments = [_worker()[1].value, own, step, *others, 0]
+    arguments = [_give_way(), own, step, *others, 0]
     words = [_meeting().address, 1, HEADER_WORDS + len(arguments), 1, *arguments]
     return np.array(words, np.int64).tobytes()
 
 
 @functools.cache
-def _worker() -> tuple[Any, Any, NativeFunction]:
-    """The worker, the system's call for giving way to other threads, and the code's owner."""
-    native = NativeFunction(_WORKER, "work")
-    pointer, word = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(None, pointer, word, pointer, word, word, pointer)
+def _give_way() -> int:
+    """The address of the system's call that lets other threads run."""
     if sys.platform == "win32":
-        give_way = ctypes.windll.kernel32.SwitchToThread
+        function = ctypes.windll.kernel32.SwitchToThread
     else:
-        give_way = ctypes.CDLL(None).sched_yield
-    return signature(native.address), ctypes.cast(give_way, pointer), native
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.c_void_p.from_buffer(function).value or 0
+
+
+@functools.cache
+def _join() -> Any:
+    native = NativeFunction(_WORK + _JOIN, "join")
+    function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(native.address)
+    function.owner = native
+    return function
+
+
+def _address(memory: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 class Team:
-    """The calling thread and `size - 1` others."""
+    """The calling thread and `size - 1` others, which stay awake while jobs keep coming."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._others = ThreadPoolExecutor(max(size - 1, 1), "gaugehmc")
+        self._asleep = set(range(1, size))
+        # The job that is posted, and in other cache lines the job that each thread holds.
+        self._board = (ctypes.c_int64 * (_COUNTER_WORDS + size))()
+        self._posted = ctypes.addressof(self._board)
+        self._jobs: dict[int, Any] = {}
 
-    def run(self, queue: bytes, launches: int, threads: int, keep_alive: Any) -> None:
-        """Return when every launch is done. `keep_alive` owns what the launches point to."""
-        work, give_way, _ = _worker()
-        counters = np.zeros(launches * (threads + 1) * _COUNTER_WORDS, np.int64)
+    def _help(self, me: int) -> None:
+        slot = _COUNTER_WORDS + me
+        while True:
+            _join()(self._posted, self._posted + 8 * slot, me, 0, _give_way())
+            # A job may have come while this thread waited for Python's lock.
+            if self._board[slot] == self._board[0]:
+                break
+        self._asleep.add(me)
 
-        def join(me: int, owners: Any) -> None:
-            work(queue, launches, counters.ctypes.data, me, threads, give_way)
-
-        for me in range(1, threads):
-            self._others.submit(join, me, keep_alive)
-        join(0, keep_alive)
+    def run(self, queue: bytearray, launches: int, threads: int) -> None:
+        """Return when every launch is done. A late thread may still read the queue."""
+        join, job = _join(), bytearray(8 * _COUNTER_WORDS * (1 + launches * (threads + 1)))
+        struct.pack_into("4q", job, 0, _address(queue), launches, threads, _give_way())
+        address = _address(job)
+        if threads == 1:
+            join(address + 8 * _UNSEEN_WORD, 0, 0, address, 0)
+            return
+        self._jobs[address] = job, queue
+        for me in self._asleep.intersection(range(threads)):
+            self._asleep.remove(me)
+            self._others.submit(self._help, me)
+        join(self._posted, 0, 0, address, 0)
+        self._jobs = {x: self._jobs[x] for x in self._jobs.keys() & set(self._board[:])}

@@ -23,31 +23,40 @@ class Dynamics(Protocol):
 
 
 def _kick(system: Dynamics, state: Drift, kicks: Sequence[Kick], times: Array = 1) -> Drift:
+    """p ← p + times·weight·F(q) for each kick. One with a shift takes F at a displaced point."""
     q, p = state.q, state.p
     for terms, weight, shift in kicks:
         at = q
         if shift is not None:
-            # Only a force is taken there, so this move's Jacobian is not the trajectory's.
-            state = state.then(system.displace(q, terms, shift)._replace(log_jacobian=0.0))
-            at = state.q
+            displaced = system.displace(q, terms, shift)
+            at = displaced.q
+            # Only a force is taken there, so a failure counts and the Jacobian does not.
+            state = state.then(displaced._replace(log_jacobian=0.0))
         p = system.kick(at, p, terms, times * weight)
-    return Drift(q, p, *state[2:])
+    return state._replace(q=q, p=p)
+
+
+def _drift(system: Dynamics, state: Drift, dt: Array) -> Drift:
+    return state.then(system.drift(state.q, state.p, dt))
 
 
 def integrate(
     system: Dynamics, schedule: Schedule, q: Any, p: Any, dt: Array, steps: Array
 ) -> Drift:
     """Take `steps` steps of size dt."""
-    stages = schedule.scaled(dt)
+    first, *others = schedule.scaled(dt)
 
     def step(i: Array, state: Drift) -> Drift:
-        # The kicks that close one step and those that open the next are made together.
-        times = 1 + (i > 0)
-        for kicks, drift in stages:
-            state, times = _kick(system, state, kicks, times), 1
-            state = state.then(system.drift(state.q, state.p, drift))
+        # A step closes with the kicks that open the next, so from the second on those count twice.
+        # The number i may be traced, which rules out an `if`.
+        state = _kick(system, state, first.kicks, times=1 + (i > 0))
+        state = _drift(system, state, first.drift)
+        for stage in others:
+            state = _kick(system, state, stage.kicks)
+            state = _drift(system, state, stage.drift)
         return state
 
+    # A traced loop would hide from NUTS that a force is taken where it has taken one already.
     is_single = isinstance(steps, int) and steps == 1
     end = step(0, Drift(q, p)) if is_single else repeat(steps, step, Drift(q, p))
-    return _kick(system, end, stages[0].kicks)
+    return _kick(system, end, first.kicks)

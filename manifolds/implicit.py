@@ -21,6 +21,7 @@ from manifolds import matrices
 from manifolds.euclidean import Euclidean, Mass
 from manifolds.protocol import Drift, DriftInfo, Failure, Manifold
 from manifolds.space import Space
+from manifolds.surface_start import onto_surface
 from manifolds.tracing import (
     Array,
     Function,
@@ -40,8 +41,6 @@ TOLERANCE = 1e-8
 _MAX_ITERATIONS = 20
 # Steps smaller than this, beside the point itself, may be all rounding.
 _NOISE = 1e-12
-_START_ITERATIONS = 200
-_LEAST_SINGULAR_VALUE = 1e-7
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -59,11 +58,28 @@ def _combination(rows: Array, gram: Array, values: Array) -> Array:
 
 
 def _flattened(value: Any) -> Array:
+    """What a constraint gave, as one vector."""
     convert: Any = Tracer if is_tracing() else np.asarray
-    arrays = [convert(x).flatten() for x in (value if isinstance(value, list | tuple) else [value])]
+    parts = value if isinstance(value, list | tuple) else [value]
+    arrays = [convert(part).flatten() for part in parts]
     if any(array.dtype.kind not in "if" for array in arrays):
         raise ValueError("a constraint must give real numbers that are zero on the surface")
     return np.concatenate([convert(np.zeros(0)), *arrays])
+
+
+def _linearised(constraint: Callable[[Array], Any], example: Array) -> Function:
+    """x ↦ (c, J), for a flat point x."""
+
+    def flat_constraint(x: Array) -> Array:
+        return _flattened(constraint(x.reshape(example.shape)))
+
+    values = faithful(flat_constraint, example.ravel()).inlined()
+
+    def linearise(x: Array) -> tuple[Array, Array]:
+        rows = [grad(lambda y, i=i: values(y)[i])(x) for i in range(values.result_specs.size)]
+        return values(x), np.stack(rows) if rows else x[:0]
+
+    return Function(linearise, Spec((example.size,)), inline=True)
 
 
 class _Solution(NamedTuple):
@@ -103,19 +119,24 @@ class Implicit(Space):
             raise ValueError("start must be an array of finite real numbers")
         if not 0 < tolerance < 1:
             raise ValueError(f"the tolerance must be between 0 and 1, not {tolerance}")
-        self.measure, self.tolerance, self.shape = measure, tolerance, start.shape
+        self.measure = measure
+        self.tolerance = tolerance
+        self.shape = start.shape
         self._ambient = Euclidean(start.size, mass)
         self.mass = self._ambient.mass
-        self._linearise = self._trace(constraint, start.ravel().astype(float))
+        # A generic point, since a start is often symmetric and would hide a difference.
+        probe = start.astype(float) + 1e-2 * np.cos(np.arange(start.size)).reshape(self.shape)
+        self._linearise = _linearised(constraint, probe)
         self.dimension = start.size - self._linearise.result_specs[0].size
         if not 0 < self.dimension < start.size:
             raise ValueError(
                 f"there must be at least one constraint, and fewer than the {start.size} "
                 f"coordinates, not {start.size - self.dimension}"
             )
-        self.start = self._onto_surface(start.ravel().astype(float)).reshape(self.shape)
+        self.start = self._shaped(
+            onto_surface(self._linearise, start.ravel().astype(float), _NOISE)
+        )
         self._trace_measure()
-        probe = start + 1e-2 * np.cos(np.arange(start.size)).reshape(self.shape)
         self._reading: Callable[[], Array] = lambda: _flattened(constraint(probe.copy()))
         self._first_reading = self._reading()
         if tolerance > TOLERANCE:
@@ -148,58 +169,8 @@ class Implicit(Space):
             f"dimension {self.dimension} in {self.shape}", f"measure={self.measure!r}"
         )
 
-    def _trace(self, constraint: Callable[[Array], Any], start: Array) -> Function:
-        """x ↦ (c, J), for a flat point x."""
-
-        def flat_constraint(x: Array) -> Array:
-            return _flattened(constraint(x.reshape(self.shape)))
-
-        spec = Spec(self._ambient.shape)
-        values = faithful(flat_constraint, start + 1e-2 * np.cos(np.arange(start.size))).inlined()
-
-        def linearise(x: Array) -> tuple[Array, Array]:
-            rows = [grad(lambda y, i=i: values(y)[i])(x) for i in range(values.result_specs.size)]
-            return values(x), np.stack(rows) if rows else x[:0]
-
-        return Function(linearise, spec, inline=True)
-
-    def _onto_surface(self, x: Array) -> Array:
-        """By Gauss-Newton steps, each halved until it brings the constraints nearer to zero."""
-        for _ in range(_START_ITERATIONS):
-            c, jacobian = self._linearise(x)
-            if not (np.isfinite(c).all() and np.isfinite(jacobian).all()):
-                raise ValueError(f"the constraints or their gradients are not finite at {x}")
-            sizes = np.linalg.norm(jacobian, axis=-1)
-            if not sizes.all():
-                raise ValueError(
-                    f"constraint {sizes.argmin()} has no gradient at {x}: change it, or the start"
-                )
-            directions, gaps = jacobian / sizes[:, None], c / sizes
-            step = np.linalg.lstsq(directions, gaps, rcond=_LEAST_SINGULAR_VALUE)[0]
-            trials = x - step * 0.5 ** np.arange(40)[:, None]
-            gap = np.linalg.norm(gaps)
-            better = np.linalg.norm(self._linearise(trials)[0] / sizes, axis=-1) < gap
-            # At the origin, x does not show the scale on which the constraint rounds.
-            if gap <= _NOISE * (np.linalg.norm(x) + (not better.any() or gap < _NOISE**2)):
-                break
-            x = trials[better.argmax()]
-        else:
-            raise ValueError(
-                "start is off the surface, and could not be moved onto it: "
-                "give a nearer one, and check that the constraints can all hold at once"
-            )
-        if np.linalg.matrix_rank(directions, _LEAST_SINGULAR_VALUE) < len(c):
-            raise ValueError(
-                "the constraints are redundant: their gradients are linearly dependent at start"
-            )
-        beside = self._linearise(x + 1e3 * _NOISE * np.linalg.norm(x) * directions)[1]
-        if (np.linalg.norm(beside, axis=-1) > 2 * sizes).any():
-            raise ValueError(
-                "a constraint's gradient vanishes on the surface, as that of a square does"
-            )
-        return x - step
-
     def _log_volume(self, x: Array) -> Array:
+        """The energy term V."""
         _, jacobian = self._linearise(x)
 
         def half_log_det(rows: Array) -> Array:
@@ -220,6 +191,10 @@ class Implicit(Space):
         _, jacobian = self._linearise(x)
         normals = self._ambient.velocity(x, jacobian)
         return p - _combination(jacobian, _gram(jacobian, normals), _dot(normals, p[..., None, :]))
+
+    def _half_kick(self, x: Array, p: Array, dt: Array) -> Array:
+        """p ← p - ½ dt ∇V, and back to the cotangent space."""
+        return self._cotangent(x, p - dt / 2 * self._measure_gradient(x))
 
     def _square(self, displacement: Array) -> Array:
         """In the metric of the mass, in which the motion has no preferred direction."""
@@ -245,25 +220,25 @@ class Implicit(Space):
     def flow(self, q: Array, p: Array, dt: Array) -> Drift:
         """RATTLE. There can be several roots, so the reverse solve must be seen to come back."""
         x = self._flat(q)
-        p = self._cotangent(x, self._flat(p) - dt / 2 * self._measure_gradient(x))
+        p = self._half_kick(x, self._flat(p), dt)
         there, precision_squared = self._solve(x, p, dt)
         p_there = self._cotangent(there.x, self._ambient.momentum_of((there.x - x) / dt))
-        back, precision_back = self._solve(there.x, -p_there, dt)
+        back, precision_back_squared = self._solve(there.x, -p_there, dt)
 
-        failure: Array = 0
-        for went_right, code in (
-            (self._square(back.x - x) <= 100 * precision_back, Failure.WRONG_RETURN),
-            (back.last_step_squared <= precision_back, Failure.NO_CONVERGENCE_BACK),
-            (there.last_step_squared <= precision_squared, Failure.NO_CONVERGENCE),
-        ):
-            failure = np.where(went_right, failure, int(code))
-        p_there = self._cotangent(there.x, p_there - dt / 2 * self._measure_gradient(there.x))
+        has_returned = self._square(back.x - x) <= 100 * precision_back_squared
+        is_solved_back = back.last_step_squared <= precision_back_squared
+        is_solved = there.last_step_squared <= precision_squared
+        failure = np.where(has_returned, 0, int(Failure.WRONG_RETURN))
+        failure = np.where(is_solved_back, failure, int(Failure.NO_CONVERGENCE_BACK))
+        failure = np.where(is_solved, failure, int(Failure.NO_CONVERGENCE))
+
+        p_there = self._half_kick(there.x, p_there, dt)
         # A failed chain stays where it was, and its NaN momentum makes later solves end at once.
         x, p_there = choose(failure == 0, (there.x, p_there), (x, np.nan))
+        # A momentum that was not finite to begin with is no fault of this solve.
         failure = np.where(np.isfinite(precision_squared), failure, 0)
-        return Drift(
-            self._shaped(x), self._shaped(p_there), failure, 0.0, there.iterations + back.iterations
-        )
+        iterations = there.iterations + back.iterations
+        return Drift(self._shaped(x), self._shaped(p_there), failure, iterations=iterations)
 
     @property
     def normals_per_momentum(self) -> int:
@@ -301,11 +276,14 @@ class Implicit(Space):
 
     def project(self, q: Array) -> Array:
         def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            step = self._newton_step(state[0])
-            return state[0] - step, _dot(step, step) > _NOISE**2 * _dot(state[0], state[0])
+            x, _ = state
+            step = self._newton_step(x)
+            return x - step, _dot(step, step) > _NOISE**2 * _dot(x, x)
 
-        start = (self._flat(q), np.ones_like(self._flat(q)[..., 0], dtype=bool))
-        return self._shaped(while_loop(lambda state: state[1], newton, start, _MAX_ITERATIONS)[0])
+        x = self._flat(q)
+        is_moving = np.ones_like(x[..., 0], dtype=bool)
+        x, _ = while_loop(lambda state: state[1], newton, (x, is_moving), _MAX_ITERATIONS)
+        return self._shaped(x)
 
     def distance(self, q: Array) -> Array:
         step = self._newton_step(self._flat(q))
@@ -313,6 +291,7 @@ class Implicit(Space):
 
     def with_exact_drift(self) -> Manifold:
         other = copy.copy(self)
-        other.tolerance, other.flow_info = min(self.tolerance, TOLERANCE), type(self).flow_info
+        other.tolerance = min(self.tolerance, TOLERANCE)
+        other.flow_info = type(self).flow_info
         other._choose_drift(None)
         return other

@@ -23,28 +23,34 @@ def _peak(a: Array, axis: Any) -> Array:
 
 
 def _as_array(a: Any) -> Array:
-    is_traced = isinstance(a, list | tuple) and any(isinstance(x, Tracer) for x in a)
-    return np.stack(a) if is_traced else a if isinstance(a, Tracer) else np.asarray(a)
+    if isinstance(a, list | tuple) and any(isinstance(x, Tracer) for x in a):
+        return np.stack(a)
+    return a if isinstance(a, Tracer) else np.asarray(a)
 
 
 def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
     """log Σ b·exp(a). SciPy's function of this name cannot be traced."""
-    a = _as_array(a) if b is None else np.where(_as_array(b) == 0, -np.inf, _as_array(a))
+    a = _as_array(a)
+    if b is not None:
+        b = _as_array(b)
+        a = np.where(b == 0, -np.inf, a)
     peak = _peak(a, axis)
-    terms = np.exp(a - peak) if b is None else np.exp(a - peak) * _as_array(b)
+    terms = np.exp(a - peak) if b is None else np.exp(a - peak) * b
     result = peak + np.log(np.sum(terms, axis=axis, keepdims=True))
     return result if keepdims else np.squeeze(result, axis)[()]
 
 
 def log_softmax(x: Array, axis: Any = None) -> Array:
     """The logarithm of `softmax`."""
-    shifted = _as_array(x) - _peak(_as_array(x), axis)
+    x = _as_array(x)
+    shifted = x - _peak(x, axis)
     return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
 
 
 def softmax(x: Array, axis: Any = None) -> Array:
     """exp(x)/Σ exp(x). SciPy's function of this name cannot be traced."""
-    weights = np.exp(_as_array(x) - _peak(_as_array(x), axis))
+    x = _as_array(x)
+    weights = np.exp(x - _peak(x, axis))
     return weights / np.sum(weights, axis=axis, keepdims=True)
 
 

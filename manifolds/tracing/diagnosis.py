@@ -123,9 +123,9 @@ def faithful(function: Callable[..., Any], *examples: Array) -> Function:
         expected = on_numbers()
     except TraceError:
         return traced  # it uses something, such as scratch memory, that exists only in a trace
-    for plain, recorded in zip(
-        expected or (), trees.leaves(traced(*examples)), strict=bool(expected)
-    ):
+    if expected is None:
+        return traced
+    for plain, recorded in zip(expected, trees.leaves(traced(*examples)), strict=True):
         plain = np.reshape(plain, recorded.shape)
         if not (np.isclose(recorded, plain, rtol=1e-6, atol=1e-6) | ~np.isfinite(plain)).all():
             raise _located(

@@ -44,7 +44,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) 
         if ufunc is np.matmul:
             return operations.matmul(*args)
         if ufunc is np.vecdot:
-            return _REDUCTIONS[np.add](np.conjugate(args[0]) * args[1], -1)
+            return operations.total(np.conjugate(args[0]) * args[1], -1)
         return broadcast(_on_scalars(ufunc), *args)
     if method == "outer" and not kwargs:
         a, b = args
@@ -115,16 +115,16 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             ) from error
     if args and (function in _MOVING or function in _JOINING):
         # A long result may be unrolled later, when the caller has changed these.
-        first, (rest, options) = args[0], _kept(args[1:], kwargs)
+        rest, options = _kept(args[1:], kwargs)
         if function in _MOVING:
-            return first.moved(lambda a: function(a, *rest, **options))
-        parts = list(map(plain, first))
+            return args[0].moved(lambda a: function(a, *rest, **options))
+        parts = list(map(plain, args[0]))
         joined = long_arrays.rearranged(lambda *x: function(x, *rest, **options), parts)
         return on_entries(function, args, kwargs) if joined is None else joined
-    if function in _SHARING or function in _COPYING:
-        return on_entries(
-            function, args, kwargs, Tracer.sharing if function in _SHARING else Tracer
-        )
+    if function in _SHARING:
+        return on_entries(function, args, kwargs, Tracer.sharing)
+    if function in _COPYING:
+        return on_entries(function, args, kwargs)
     raise TraceError(f"{_name(function)} cannot be traced: {_ADVICE}")
 
 

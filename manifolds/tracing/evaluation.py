@@ -15,7 +15,8 @@ from manifolds.tracing.regions import Sum
 from manifolds.tracing.walker import Walker
 
 # Numbers that a node holds for one stretch of a sum, and that all of its nodes hold together.
-_STRETCH, _ALL_STRETCHES = 2**14, 2**23
+_STRETCH = 2**14
+_ALL_STRETCHES = 2**23
 
 
 class Evaluator(Walker):
@@ -99,7 +100,8 @@ class _Stretches(Evaluator):
         return sum(np.where(index == i, entry, 0.0) for i, entry in enumerate(entries))
 
     def totals(self, region: Sum, count: int, captured: Sequence[Any]) -> list[Any]:
-        points, outer = len(self.points), dict(zip(region.captured, captured, strict=True))
+        points = len(self.points)
+        outer = dict(zip(region.captured, captured, strict=True))
         self.tables = {n: self.stack([outer[x] for x in n.args[1:]]) for n in region.lookups}
         columns = [x if n.kind is Kind.DATA else np.reshape(x, (-1, 1)) for n, x in outer.items()]
         turns = max(min(_STRETCH, _ALL_STRETCHES // len(region.body)) // max(points, 1), 1)

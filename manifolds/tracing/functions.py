@@ -59,21 +59,25 @@ class Subroutine:
         return [*bars, *(None for _ in self.data)]
 
 
+def _turns(node: Node) -> int:
+    count = node.args[0]
+    ends_early = node.op == "loop" and node.attr.masked
+    return count.attr if count.op == "constant" and not ends_early else _TYPICAL_TURNS
+
+
 def _count_operations(outputs: Sequence[Node], known: Sequence[Node]) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for node in graph.schedule(outputs, set(known)):
+        own = node.attr
         if node.op in ("loop", "sum"):
-            region, is_loop = node.attr, node.op == "loop"
-            count = None if is_loop and region.masked else node.args[0]
-            turns = count.attr if count and count.op == "constant" else _TYPICAL_TURNS
-            body = _count_operations(region.updates if is_loop else region.outputs, region.captured)
-            counts.update({op: turns * n for op, n in body.items()})
-        elif node.op == "call":
-            counts.update(node.attr.operations, call=0)
-        elif node.op == "matmul":
-            counts["fma"] += (
-                node.attr.rows * node.attr.inner * node.attr.columns * node.attr.parts**2
+            body = _count_operations(
+                own.updates if node.op == "loop" else own.outputs, own.captured
             )
+            counts.update({op: _turns(node) * n for op, n in body.items()})
+        elif node.op == "call":
+            counts.update(own.operations, call=0)
+        elif node.op == "matmul":
+            counts["fma"] += own.rows * own.inner * own.columns * own.parts**2
         else:
             counts[node.op] += 1
     return counts

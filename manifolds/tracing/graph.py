@@ -264,6 +264,11 @@ def _signed(a: Node) -> tuple[bool, Node]:
     return False, a
 
 
+def _commuting(op: str, a: Node, b: Node) -> Node:
+    """The older argument goes first, so that both orders give the same node."""
+    return apply(op, a.kind, a, b) if a.serial < b.serial else apply(op, a.kind, b, a)
+
+
 def multiply(a: Node, b: Node) -> Node:
     a, b = promote(a, b)
     (a_negative, a), (b_negative, b) = _signed(a), _signed(b)
@@ -272,14 +277,16 @@ def multiply(a: Node, b: Node) -> Node:
     elif equals(b, 0) or equals(a, 1):
         product = b
     else:
-        product = apply("mul", a.kind, *((a, b) if a.serial < b.serial else (b, a)))
+        product = _commuting("mul", a, b)
     return product if a_negative == b_negative else negate(product)
 
 
 def add(a: Node, b: Node) -> Node:
     a, b = promote(a, b)
-    if equals(a, 0) or equals(b, 0):
-        return a if equals(b, 0) else b
+    if equals(b, 0):
+        return a
+    if equals(a, 0):
+        return b
     (a_negative, x), (b_negative, y) = _signed(a), _signed(b)
     if x is y and a_negative != b_negative:
         return cast(constant(0), a.kind)
@@ -289,8 +296,8 @@ def add(a: Node, b: Node) -> Node:
                 left, right = term.args
                 return node("fma", a.kind, negate(left) if negative else left, right, rest)
     if a_negative != b_negative:
-        return apply("sub", a.kind, *((x, y) if b_negative else (y, x)))
-    total = apply("add", a.kind, *((x, y) if x.serial < y.serial else (y, x)))
+        return apply("sub", a.kind, x, y) if b_negative else apply("sub", a.kind, y, x)
+    total = _commuting("add", x, y)
     return negate(total) if a_negative else total
 
 
@@ -308,8 +315,10 @@ def divide(a: Node, b: Node) -> Node:
 def select(condition: Node, a: Node, b: Node) -> Node:
     condition = cast(condition, Kind.BOOL)
     a, b = promote(a, b, Kind.BOOL)
-    if a is b or condition.op == "constant":
-        return a if a is b or condition.attr else b
+    if a is b:
+        return a
+    if condition.op == "constant":
+        return a if condition.attr else b
     return node("select", a.kind, condition, a, b)
 
 

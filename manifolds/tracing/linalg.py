@@ -47,16 +47,17 @@ def _eliminate(rows: Matrix) -> Array:
 
     Each row is swapped up if it has the larger pivot. A triangular matrix needs no swaps.
     """
-    pivots = not _is_lower_triangular(rows)
+    may_swap = not _is_lower_triangular(rows)
     sign: Array = 1.0
     for k in range(len(rows)):
         below = [i for i in range(k + 1, len(rows)) if not _is_zero(rows[i][k])]
-        for i in below if pivots else ():
-            swap = np.abs(rows[i][k]) > np.abs(rows[k][k])
-            pairs = list(zip(rows[k][k:], rows[i][k:], strict=True))
-            rows[k][k:] = [np.where(swap, y, x) for x, y in pairs]
-            rows[i][k:] = [np.where(swap, x, y) for x, y in pairs]
-            sign = np.where(swap, -sign, sign)
+        if may_swap:
+            for i in below:
+                swap = np.abs(rows[i][k]) > np.abs(rows[k][k])
+                pairs = list(zip(rows[k][k:], rows[i][k:], strict=True))
+                rows[k][k:] = [np.where(swap, y, x) for x, y in pairs]
+                rows[i][k:] = [np.where(swap, x, y) for x, y in pairs]
+                sign = np.where(swap, -sign, sign)
         # So that a singular matrix has the determinant 0.
         inverse = 1 / np.where(np.abs(rows[k][k]) == 0, 1.0, rows[k][k])
         for i in below:
@@ -84,19 +85,19 @@ def _det(a: Array) -> Array:
 
 def _slogdet(a: Array) -> SlogdetResult:
     rows = _square(a)
-    sign, logarithm = _eliminate(rows), 0.0
+    sign = _eliminate(rows)
+    logarithm = 0.0
     for k, row in enumerate(rows):
         size = np.abs(row[k])
-        sign, logarithm = sign * np.where(size == 0, 0.0, row[k] / size), logarithm + np.log(size)
+        sign = sign * np.where(size == 0, 0.0, row[k] / size)
+        logarithm = logarithm + np.log(size)
     return SlogdetResult(sign, logarithm)
 
 
 def _solve(a: Array, b: Array) -> Array:
     if not isinstance(a, Tracer) and np.asarray(a).dtype != object:
         return np.linalg.inv(a) @ b
-    a, b = (
-        x if isinstance(x, Tracer) or long_arrays.is_long_data(x) else Tracer(x) for x in (a, b)
-    )
+    a, b = operations.as_arrays((a, b))
     if b.ndim == 1:
         return _solve(a, b[:, None])[..., 0]
     # The right-hand side is one more column, whose entries are its rows, however long those are.

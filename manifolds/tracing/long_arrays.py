@@ -43,19 +43,15 @@ class Rows:
         pending = [self]  # no recursion, since a Python loop may have chained thousands
         while pending:
             last = pending.pop()
-            waiting = [x for x in last.operands if isinstance(x, Rows) and x.entries is None]
-            if (
-                last.entries is None
-                and last.count * last.row.size > graph.current_trace().limit / 4
-            ):
+            if last.entries is not None:
+                continue
+            if last.count * last.row.size > graph.current_trace().limit / 4:
                 raise TooLargeError(f"this would unroll an array of {last.count} rows")
-            if waiting:
+            if waiting := [x for x in last.operands if isinstance(x, Rows) and x.entries is None]:
                 pending += [last, *waiting]
-            elif last.entries is None:
-                args = [
-                    Tracer.sharing(x.entries) if isinstance(x, Rows) else x for x in last.operands
-                ]
-                last.entries = last.operation(*args).entries
+                continue
+            args = [Tracer.sharing(x.entries) if isinstance(x, Rows) else x for x in last.operands]
+            last.entries = last.operation(*args).entries
         assert self.entries is not None
         return self.entries
 
@@ -125,7 +121,8 @@ class LongTracer(Tracer):
         result = None if is_walked else rearranged(move, [self])
         if result is None:
             return super().moved(move)
-        self._rows_taken += not isinstance(result, LongTracer)
+        if not isinstance(result, LongTracer):
+            self._rows_taken += 1
         return result
 
     def mapped(self, function: Callable[[Scalars], Scalars]) -> Tracer:
@@ -143,7 +140,8 @@ class LongTracer(Tracer):
             super().overwrite(value)
 
     def become_view_of(self, base: LongTracer) -> None:
-        self._base, base._has_views = base, True
+        self._base = base
+        base._has_views = True
 
 
 def is_long_data(value: Any) -> bool:
@@ -159,7 +157,8 @@ def _data_row(values: Any) -> Tracer:
     """values[i], for the row number i."""
     if values.dtype.kind == "c":
         return _data_row(values.real) + 1j * _data_row(values.imag)
-    spec, table = Spec(values.shape[1:]), products.data_node(values)
+    spec = Spec(values.shape[1:])
+    table = products.data_node(values)
     start = row_index(len(values)) * spec.size
     nodes = [regions.read(table, start, i) for i in range(spec.size)]
     if values.dtype.kind in "iu":
@@ -247,8 +246,11 @@ def rearranged(move: Callable[..., Any], operands: Sequence[Any]) -> Tracer | No
     entries = np.concatenate([row.entries.ravel() for row in rows])
     if np.ndim(moved) == 0 and not is_view:
         return _at(Tracer(entries[columns]), count, graph.constant(positions))
-    for new_axis in np.flatnonzero(np.array(moved.shape) > MAX_UNROLLED_ROWS if moved.size else []):
-        along, row = np.moveaxis(positions, new_axis, -1), columns.take([0], new_axis)
+    if moved.size == 0:
+        return None
+    for new_axis in np.flatnonzero(np.array(moved.shape) > MAX_UNROLLED_ROWS):
+        along = np.moveaxis(positions, new_axis, -1)
+        row = columns.take([0], new_axis)
         line = along[(0,) * (moved.ndim - 1)]
         if (along == line).all() and (columns == row).all():
             result = LongTracer(

@@ -21,7 +21,8 @@ def _any_is_long(operands: Sequence[Any]) -> bool:
     return any(type(x) is not Tracer and (rows_of(x) or is_long_data(x)) for x in operands)
 
 
-def _as_arrays(operands: Sequence[Any]) -> list[Any]:
+def as_arrays(operands: Sequence[Any]) -> list[Any]:
+    """Tracers, but for long data, which that would unroll."""
     return [x if isinstance(x, Tracer) or is_long_data(x) else Tracer(x) for x in operands]
 
 
@@ -48,7 +49,7 @@ def _loop_label(operands: Sequence[Any], labels: Sequence[Sequence[Any]]) -> tup
 def broadcast(function: Callable[..., Any], *operands: Any) -> Tracer:
     """A function of scalars, entry by entry."""
     if _any_is_long(operands):
-        arrays = _as_arrays(operands)
+        arrays = as_arrays(operands)
         shape = np.broadcast_shapes(*(x.shape for x in arrays))
         if found := _loop_label(arrays, [range(-x.ndim, 0) for x in arrays]):
             axis, count = found
@@ -89,7 +90,7 @@ total = reduction(operator.add, 0)
 
 def _contract(inputs: Sequence[str], output: str, unrolled: Operation, *operands: Any) -> Tracer:
     """The sum of products that `np.einsum` writes as inputs → output."""
-    arrays = _as_arrays(operands)
+    arrays = as_arrays(operands)
     if [len(names) for names in inputs] != [x.ndim for x in arrays]:
         return unrolled(*operands)
     label, count = _loop_label(arrays, inputs) or ("", 0)
@@ -148,27 +149,26 @@ def _unrolled_matmul(a: Any, b: Any) -> Tracer:
 def matmul(a: Any, b: Any) -> Tracer:
     if not _any_is_long((a, b)):
         return _unrolled_matmul(a, b)
-    a, b = _as_arrays((a, b))
+    a, b = as_arrays((a, b))
     if 0 in (a.ndim, b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul: the shapes {a.shape} and {b.shape} do not fit")
     batch = string.ascii_uppercase[: max(a.ndim, b.ndim, 2) - 2]
     left = (batch + "ij")[-a.ndim :]
     right = (batch + "jk")[-b.ndim :] if b.ndim > 1 else "j"
-    output = batch + "i" * (a.ndim > 1) + "k" * (b.ndim > 1)
+    output = batch + "".join(label for label in "ik" if label in left + right)
     return _contract([left, right], output, _unrolled_matmul, a, b)
 
 
 def _one_of_each_row(source: Tracer, key: tuple[Any, ...]) -> Tracer | None:
     """`source[np.arange(n), columns]`."""
-    if [np.shape(part) for part in key] != [source.shape[:1]] * source.ndim or source.ndim != 2:
+    if source.ndim != 2 or [np.shape(part) for part in key] != [(len(source),), (len(source),)]:
         return None
     rows, columns = map(np.asarray, key)
     if rows.dtype == bool or columns.dtype == bool or (rows != np.arange(len(source))).any():
         return None
     every = np.arange(source.shape[1])
-    return np.sum(np.where(every[columns][:, None] == every, source, 0), axis=1).astype(
-        source.dtype
-    )
+    is_chosen = every[columns][:, None] == every
+    return np.sum(np.where(is_chosen, source, 0), axis=1).astype(source.dtype)
 
 
 def gather(source: Tracer, key: tuple[Any, ...]) -> Tracer:

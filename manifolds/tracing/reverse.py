@@ -101,7 +101,9 @@ def _merge(flows: Sequence[_Flow]) -> _Flow:
 
 
 def _both(a: Node | None, b: Node | None) -> Node | None:
-    return a or b if a is None or b is None else scalars.logical("and", a, b)
+    if a is None or b is None:
+        return a or b
+    return scalars.logical("and", a, b)
 
 
 _Outgoing = Iterable[tuple[Node, _Flow]]
@@ -140,10 +142,12 @@ def _through_sum(node: Node, flows: dict[int, _Flow], active: set[Node]) -> _Out
     region: regions.Sum = node.attr
     if any(captured.kind is Kind.SCRATCH for captured in region.captured):
         raise TraceError("a sum that reads scratch memory has no derivative")
-    seeds, outer = _seeds(region, flows), _Flow(constant(1.0), None)
+    seeds = _seeds(region, flows)
+    outer = one = _Flow(constant(1.0), None)
     if len(flows) == 1 and all(term.bins == 1 for term in region.terms):
         # Applied afterwards, the cotangent does not make this sum wait for the value's.
-        seeds, outer = [(seeds[0][0], outer)], seeds[0][1]
+        ((value, outer),) = seeds
+        seeds = [(value, one)]
     lookups = [lookup for lookup in region.lookups if not active.isdisjoint(lookup.args)]
     inputs = [captured for captured in region.captured if captured in active] + lookups
     routes = []
@@ -165,7 +169,8 @@ def _through_tuple(node: Node, flows: dict[int, _Flow], active: set[Node]) -> _O
         return _through_sum(node, flows, active)
     if node.op == "loop":
         raise TraceError("of the loops, only sum_over has a derivative: unroll this one in Python")
-    guard, masked = _either(flows.values()), {i: flow.masked() for i, flow in flows.items()}
+    guard = _either(flows.values())
+    masked = {i: flow.masked() for i, flow in flows.items()}
     if node.op == "call":
         bars = node.attr.pullback(node.args, masked)
     else:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -148,9 +148,9 @@ def power(a: Scalar, b: Scalar) -> Scalar:
         if b.attr == 0.5:
             return real_function("sqrt", a)
         if abs(b.attr) <= 64 and b.attr == int(b.attr):
-            result = _integer_power(a, abs(int(b.attr))) * cast(
-                constant(1), max(a.real.kind, b.kind)
-            )
+            # The factor 1 gives the result NumPy's type, as in x**0 or n**2.0.
+            kind = max(a.real.kind, b.kind)
+            result = _integer_power(a, abs(int(b.attr))) * cast(constant(1), kind)
             return result if b.attr >= 0 else divide(constant(1.0), result)
     return real_function("pow", a, b)
 
@@ -228,10 +228,8 @@ def _is_boolean(a: Scalar) -> bool:
     return isinstance(a, Node) and a.kind is Kind.BOOL
 
 
-_partial = functools.partial
-
 UFUNCS: dict[np.ufunc, Callable[..., Scalar]] = {
-    **{ufunc: _partial(real_function, op) for op, ufunc in graph.LIBRARY_FUNCTIONS.items()},
+    **{ufunc: partial(real_function, op) for op, ufunc in graph.LIBRARY_FUNCTIONS.items()},
     np.add: _add,
     np.subtract: operator.sub,
     np.multiply: _multiply,
@@ -244,11 +242,11 @@ UFUNCS: dict[np.ufunc, Callable[..., Scalar]] = {
     np.reciprocal: lambda a: divide(constant(1.0), a),
     np.square: lambda a: a * a,
     np.power: power,
-    np.sqrt: _partial(real_function, "sqrt"),
+    np.sqrt: partial(real_function, "sqrt"),
     np.hypot: lambda a, b: absolute(Complex(a, b)),
-    np.floor: _partial(real_function, "floor"),
+    np.floor: partial(real_function, "floor"),
     np.ceil: lambda a: -real_function("floor", -a),
-    np.rint: _partial(real_function, "rint"),
+    np.rint: partial(real_function, "rint"),
     np.absolute: absolute,
     np.fabs: absolute,
     np.sign: sign,
@@ -258,23 +256,23 @@ UFUNCS: dict[np.ufunc, Callable[..., Scalar]] = {
     np.log: log,
     np.log2: lambda a: divide(log(a), constant(math.log(2))),
     np.log10: lambda a: divide(log(a), constant(math.log(10))),
-    np.logaddexp: _partial(real_function, "logaddexp"),
+    np.logaddexp: partial(real_function, "logaddexp"),
     np.isnan: isnan,
     np.isfinite: isfinite,
-    np.less: _partial(compare, "lt"),
-    np.less_equal: _partial(compare, "le"),
+    np.less: partial(compare, "lt"),
+    np.less_equal: partial(compare, "le"),
     np.greater: lambda a, b: compare("lt", b, a),
     np.greater_equal: lambda a, b: compare("le", b, a),
-    np.equal: _partial(compare, "eq"),
-    np.not_equal: _partial(compare, "ne"),
-    np.logical_and: _partial(logical, "and"),
-    np.logical_or: _partial(logical, "or"),
-    np.logical_xor: _partial(logical, "xor"),
+    np.equal: partial(compare, "eq"),
+    np.not_equal: partial(compare, "ne"),
+    np.logical_and: partial(logical, "and"),
+    np.logical_or: partial(logical, "or"),
+    np.logical_xor: partial(logical, "xor"),
     np.logical_not: lambda a: logical("xor", a, constant(True)),
-    np.bitwise_and: _partial(bitwise, "and"),
-    np.bitwise_or: _partial(bitwise, "or"),
-    np.bitwise_xor: _partial(bitwise, "xor"),
+    np.bitwise_and: partial(bitwise, "and"),
+    np.bitwise_or: partial(bitwise, "or"),
+    np.bitwise_xor: partial(bitwise, "xor"),
     np.invert: invert,
-    np.left_shift: _partial(bitwise, "shl"),
-    np.right_shift: _partial(bitwise, "shr"),
+    np.left_shift: partial(bitwise, "shl"),
+    np.right_shift: partial(bitwise, "shr"),
 }

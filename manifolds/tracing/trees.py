@@ -60,8 +60,8 @@ class Spec:
         flat = numbers if self.parts == 1 else numbers[..., ::2] + 1j * numbers[..., 1::2]
         return flat.reshape(numbers.shape[:-1] + self.shape)
 
-    def variables(self, varying: bool = True) -> list[Node]:
-        return [graph.variable(self.kind, varying) for _ in range(self.size)]
+    def variables(self) -> list[Node]:
+        return [graph.variable(self.kind) for _ in range(self.size)]
 
     def nodes(self, value: Array) -> list[Node]:
         tracer = Tracer(value)

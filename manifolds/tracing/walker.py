@@ -101,8 +101,10 @@ def fuse_sums(outputs: Sequence[Node], start: Node) -> list[Node]:
     Such sums then share their common work, as a value and its gradient do. Nodes older than
     `start` stay as they are.
     """
+    if not graph.current_trace().has_sums:
+        return list(outputs)
     older = regions.OlderThan(start)
-    order = graph.schedule(outputs, older) if graph.current_trace().has_sums else []
+    order = graph.schedule(outputs, older)
     depths: dict[Node, int] = {}
     groups: dict[tuple[int, Node], list[Node]] = {}
     for node in order:
@@ -111,15 +113,14 @@ def fuse_sums(outputs: Sequence[Node], start: Node) -> list[Node]:
             depths[node] += 1
             groups.setdefault((depths[node], node.args[0]), []).append(node)
     # Scratch memory is written in place, so what uses it must keep its order.
-    if all(len(group) == 1 for group in groups.values()) or any(
-        arg.kind is Kind.SCRATCH for node in order for arg in node.args
-    ):
+    uses_scratch = any(arg.kind is Kind.SCRATCH for node in order for arg in node.args)
+    if uses_scratch or all(len(group) == 1 for group in groups.values()):
         return list(outputs)
     read = [*outputs, *(arg for node in order for arg in node.args)]
     values: dict[Node, Any] = {node: node for node in read if node in older}
     rebuilder = Rebuilder()
-    for key in sorted(groups, key=lambda key: key[0]):
-        (count,) = rebuilder.walk([key[1]], values)
-        sums = {node: rebuilder.walk(node.args[1:], values) for node in groups[key]}
+    for depth, old_count in sorted(groups, key=lambda key: key[0]):
+        (count,) = rebuilder.walk([old_count], values)
+        sums = {node: rebuilder.walk(node.args[1:], values) for node in groups[depth, old_count]}
         values.update(zip(sums, rebuilder.one_sum(count, sums), strict=True))
     return rebuilder.walk(outputs, values)

@@ -91,20 +91,22 @@ class Interval(Real):
     def __init__(self, lower: Any, upper: Any, *shape: int) -> None:
         lower, upper = np.asarray(lower, float), np.asarray(upper, float)
         super().__init__(*(shape or np.broadcast_shapes(lower.shape, upper.shape)))
-        own = self.value_shape[::-1]
-        for bound in (lower, upper):
-            if bound.ndim > len(own) or any(
-                a not in (1, b) for a, b in zip(bound.shape[::-1], own, strict=False)
-            ):
-                raise ValueError(f"a bound of shape {bound.shape} does not fit {self.value_shape}")
+        self._bounds = (lower.tolist(), upper.tolist())
+        lower, upper = self._for_each_entry(lower), self._for_each_entry(upper)
         if not (np.isfinite(upper - lower) & (lower < upper)).all():
             raise ValueError("Interval needs finite bounds with lower < upper; shift a Positive")
-        self._bounds = (lower.tolist(), upper.tolist())
-        self._lower, self._width = (
-            frozen(np.broadcast_to(x, self.value_shape).ravel()) for x in (lower, upper - lower)
-        )
+        self._lower = frozen(lower)
+        self._width = frozen(upper - lower)
         self._upper = frozen(self._lower + self._width)
         self._log_width = frozen(np.log(self._width))
+
+    def _for_each_entry(self, bound: Array) -> Array:
+        try:
+            return np.broadcast_to(bound, self.value_shape).ravel()
+        except ValueError:
+            raise ValueError(
+                f"a bound of shape {bound.shape} does not fit {self.value_shape}"
+            ) from None
 
     def __repr__(self) -> str:
         return self._describe(*self._bounds, *self.value_shape)
@@ -126,7 +128,8 @@ class Interval(Real):
 class Simplex(Real):
     """n positive numbers that add up to 1, with the measure of any n - 1 of them.
 
-    x is the softmax of z, and u has the coordinates of z in an orthonormal basis of Σz = 0.
+    x is the softmax of z, and u has the coordinates of z in an orthonormal basis of Σz = 0:
+    z is (u, 0) under the reflection that swaps the last axis with (1, …, 1)/√n.
     """
 
     def __init__(self, n: int) -> None:

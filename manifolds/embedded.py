@@ -32,12 +32,11 @@ class Embedded(Space):
         """Independent numbers that are zero on the surface, for one point."""
 
     def _choose(self, drift: Any, rescaling_is_exact: bool) -> None:
+        rescaling_order = 2 if rescaling_is_exact else 1
         known = {
-            "rattle": Alternative(lambda _, *state: self._surface.flow(*state), 2, True),
+            "rattle": Alternative(lambda _, q, p, dt: self._surface.flow(q, p, dt), 2, True),
             "project": Alternative(_project, 1, False),
-            "project-rescale": Alternative(
-                _project_rescale, 2 if rescaling_is_exact else 1, rescaling_is_exact
-            ),
+            "project-rescale": Alternative(_project_rescale, rescaling_order, rescaling_is_exact),
         }
         self._choose_drift(drift, known)
         if self.drift_info.name == "rattle":
@@ -72,10 +71,13 @@ def _project(space: Embedded, q: Array, p: Array, dt: Array) -> Drift:
 def _project_rescale(space: Embedded, q: Array, p: Array, dt: Array) -> Drift:
     """The same, restoring ‖p‖. On a sphere that is a geodesic, run at a speed set by ‖p‖."""
     end = _project(space, q, p, dt)
-    ratio = space.norm_squared(p, keepdims=True) / (
-        space.norm_squared(end.p, keepdims=True) + _TINY
-    )
-    return Drift(end.q, end.p * np.sqrt(ratio))
+    before = space.norm_squared(p, keepdims=True)
+    after = space.norm_squared(end.p, keepdims=True)
+    return Drift(end.q, end.p * np.sqrt(before / (after + _TINY)))
+
+
+def _beside(left: Array, right: Array) -> Array:
+    return np.concatenate([left, right], axis=-1)
 
 
 class Sphere(Embedded):
@@ -83,7 +85,8 @@ class Sphere(Embedded):
 
     def __init__(self, n: int, drift: Any = None) -> None:
         self.n = size_argument("Sphere(n)", "n", n, 2)
-        self.shape, self.dimension = (self.n,), self.n - 1
+        self.shape = (self.n,)
+        self.dimension = self.n - 1
         self._choose(drift, rescaling_is_exact=True)
 
     def __repr__(self) -> str:
@@ -123,7 +126,8 @@ class Stiefel(Embedded):
         self.k = size_argument("Stiefel(n, k)", "k", k, 1)
         if self.k > self.n:
             raise ValueError(f"Stiefel(n, k) has k columns in Rⁿ, so it needs k ≤ n, not {k} > {n}")
-        self.shape, self.dimension = (self.n, self.k), self.n * self.k - self.k * (self.k + 1) // 2
+        self.shape = (self.n, self.k)
+        self.dimension = self.n * self.k - self.k * (self.k + 1) // 2
         self.is_connected = self.k < self.n
         self._choose(drift, rescaling_is_exact=k == 1 or n == k <= 3)
 
@@ -146,20 +150,19 @@ class Stiefel(Embedded):
         This is Edelman, Arias and Smith's geodesic. V is scaled to about the size of X, which
         keeps the exponent balanced.
         """
-        p, k = self.tangent(q, p), self.k
+        k = self.k
+        p = self.tangent(q, p)
         speed = per_matrix(np.sqrt(self.norm_squared(p) / k + _TINY))
         v = p * (1 / speed)
         a = q.mT @ v
         identity = np.zeros_like(a) + np.eye(k)
-        rows = [np.concatenate(row, axis=-1) for row in ([a, -v.mT @ v], [identity, a])]
-        turn = matrices.exp(dt * speed * np.concatenate(rows, axis=-2))
+        exponent = np.concatenate([_beside(a, -v.mT @ v), _beside(identity, a)], axis=-2)
+        turn = matrices.exp(dt * speed * exponent)
         spin = matrices.exp(-dt * speed * a)
-        both = np.concatenate([q, v], axis=-1) @ np.concatenate(
-            [turn[..., :k] @ spin, turn[..., k:] @ spin], axis=-1
-        )
-        moved = both[..., :k]
+        both = _beside(q, v) @ _beside(turn[..., :k] @ spin, turn[..., k:] @ spin)
+        q, v = both[..., :k], both[..., k:]
         # One Newton step towards orthonormal columns, or rounding errors would feed on themselves.
-        return Drift(moved - moved @ (self._defect(moved) / 2), speed * both[..., k:])
+        return Drift(q - q @ (self._defect(q) / 2), speed * v)
 
     def project(self, q: Array) -> Array:
         return matrices.polar_factor(q)

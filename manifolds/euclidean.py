@@ -25,11 +25,12 @@ class Mass(NamedTuple):
         if not np.isfinite(matrix).all():
             raise ValueError("the mass must be finite")
         if matrix.ndim == 2:
-            return Mass(*map(frozen, (matrix, *_factorise(matrix))))
+            inverse, root = _factorise(matrix)
+            return Mass(frozen(matrix), frozen(inverse), frozen(root))
         if (matrix <= 0).any():
             raise ValueError("the mass must be positive")
         if matrix.ndim == 1:
-            return Mass(*map(frozen, (matrix, 1 / matrix, np.sqrt(matrix))))
+            return Mass(frozen(matrix), frozen(1 / matrix), frozen(np.sqrt(matrix)))
         # An integer 1 keeps exact number types, such as Fraction, exact.
         return Mass(matrix, 1 if matrix == 1 else 1 / matrix, np.sqrt(matrix))
 
@@ -63,8 +64,9 @@ class Euclidean(Space):
         return other
 
     def __repr__(self) -> str:
-        is_unit = self.mass.ndim == 0 and self.mass == 1
-        return self._describe(self.dimension, *([] if is_unit else [describe_mass(self.mass)]))
+        if self.mass.ndim == 0 and self.mass == 1:
+            return self._describe(self.dimension)
+        return self._describe(self.dimension, describe_mass(self.mass))
 
     def _apply(self, operator: Array, x: Array) -> Array:
         if isinstance(operator, int) and operator == 1:

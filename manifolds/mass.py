@@ -33,12 +33,11 @@ class Block(NamedTuple):
 
     @property
     def admits_matrix(self) -> bool:
-        return self.is_flat or (
-            isinstance(self.space, Implicit) and self.space.drift_info.exact is True
-        )
+        return isinstance(self.space, Euclidean | Implicit) and self.space.drift_info.exact is True
 
 
 def leaves(space: Manifold, places: Array = None) -> Iterator[Block]:
+    """The parts that are not products themselves."""
     places = np.arange(Spec(space.shape, space.dtype).size) if places is None else places
     if isinstance(space, Product):
         for part, own in zip(space.parts.values(), space.places, strict=True):
@@ -48,6 +47,7 @@ def leaves(space: Manifold, places: Array = None) -> Iterator[Block]:
 
 
 def blocks(space: Manifold) -> list[Block]:
+    """The leaves, with the flat ones as one."""
     found = list(leaves(space))
     flat = [block.places for block in found if block.is_flat]
     if len(flat) < 2:
@@ -60,8 +60,9 @@ def with_masses(space: Manifold, masses: Sequence[Mass]) -> Manifold:
     """There is one mass for each of the space's `blocks`, or none to leave it as it is."""
     if not masses:
         return space
+    found = blocks(space)
     parts: list[Manifold] = []
-    for block, mass in zip(found := blocks(space), masses, strict=True):
+    for block, mass in zip(found, masses, strict=True):
         own: Any = block.space
         is_number = mass.matrix.shape == ()
         parts.append(Heavier(own, mass.root) if is_number else own.with_mass(mass))
@@ -90,28 +91,32 @@ class _SeenAs:
 
 
 class _Regrouped(_SeenAs, Product):
+    """A product whose parts are its blocks, with the numbers of a point where they were."""
+
     def __init__(self, seen: Manifold, parts: Sequence[Manifold], found: Sequence[Block]) -> None:
         super().__init__(*parts)
-        self._seen, self._found, self.has_chart = seen, found, seen.has_chart
+        self._seen, self._found = seen, found
+        self.has_chart = seen.has_chart
         places = np.concatenate([block.places for block in found])
         if (np.diff(places) != 1).any():
             self.places = [frozen(block.places) for block in found]
             self._order = frozen(np.argsort(places))
 
     def with_exact_drift(self) -> Manifold:
-        return _Regrouped(
-            self._seen, [x.with_exact_drift() for x in self.parts.values()], self._found
-        )
+        parts = [part.with_exact_drift() for part in self.parts.values()]
+        return _Regrouped(self._seen, parts, self._found)
 
 
 class Heavier(_SeenAs, Manifold):
     """A space with its mass times root². Its motion is the same, and slower by that root."""
 
     def __init__(self, space: Manifold, root: Array) -> None:
-        self._seen, self._root, self._slowness = space, root, 1 / root
+        self._seen = space
+        self._root, self._slowness = root, 1 / root
+        self.mass = root * root
         self.shape, self.dtype, self.dimension = space.shape, space.dtype, space.dimension
         self.measure, self.drift_info = space.measure, space.drift_info
-        self.momentum_law, self.mass = space.momentum_law, root * root
+        self.momentum_law = space.momentum_law
         self.has_chart = space.has_chart
 
     @property

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,13 @@ def _side_by_side(pieces: Sequence[Array]) -> Array:
     return np.concatenate([np.broadcast_to(x, batch + x.shape[-1:]) for x in pieces], axis=-1)
 
 
+def _joint_info(infos: Sequence[DriftInfo]) -> DriftInfo:
+    """Drifts side by side are as good as the worst."""
+    names, orders, exact = zip(*infos, strict=True)
+    worst = next((flag for flag in (False, None) if flag in exact), True)
+    return DriftInfo(" × ".join(names), min(orders), worst)
+
+
 class Product(Manifold):
     """`Product(axis=Sphere(3), scale=Euclidean(1))`. Parts without names are part0, part1, …"""
 
@@ -43,8 +51,8 @@ class Product(Manifold):
         self._parts_type = _parts_type(list(self.parts))
         self._specs = [Spec(part.shape, part.dtype) for part in parts]
         self.shape = (sum(spec.size for spec in self._specs),)
-        ends = np.cumsum([0, *(spec.size for spec in self._specs)]).tolist()
-        self.places: list[Any] = list(map(slice, ends, ends[1:]))
+        ends = itertools.accumulate((spec.size for spec in self._specs), initial=0)
+        self.places: list[Any] = [slice(start, stop) for start, stop in itertools.pairwise(ends)]
         """Where each part lies among the real numbers of a point."""
         self.has_chart = any(part.has_chart for part in parts)
         self.dimension = sum(part.dimension for part in parts)
@@ -53,9 +61,7 @@ class Product(Manifold):
         self.measure = " × ".join(part.measure for part in parts)
         self.momentum_law = "; ".join(f"{name}: {x.momentum_law}" for name, x in self.parts.items())
         self.mass = {name: part.mass for name, part in self.parts.items()}
-        names, orders, exact = zip(*(part.drift_info for part in parts), strict=True)
-        is_exact = False if False in exact else None if None in exact else True
-        self.drift_info = DriftInfo(" × ".join(names), min(orders), is_exact)
+        self.drift_info = _joint_info([part.drift_info for part in parts])
 
     def __repr__(self) -> str:
         return f"Product({', '.join(f'{name}={part}' for name, part in self.parts.items())})"
@@ -73,8 +79,9 @@ class Product(Manifold):
 
     def _each(self, method: str, *arrays: Array, extra: Sequence[Any] = ()) -> list[Any]:
         """A method of every part, on its share of the arrays."""
-        methods: list[Callable[..., Any]] = [getattr(part, method) for part in self.parts.values()]
-        return [f(*own, *extra) for f, *own in zip(methods, *map(self._split, arrays), strict=True)]
+        shares = zip(*map(self._split, arrays), strict=True)
+        pairs = zip(self.parts.values(), shares, strict=True)
+        return [getattr(part, method)(*share, *extra) for part, share in pairs]
 
     def to_user(self, q: Array) -> Any:
         return self._parts_type(*self._each("to_user", q))
@@ -151,10 +158,8 @@ class Product(Manifold):
 
     def drift(self, q: Array, p: Array, dt: Array) -> Drift:
         ends = self._each("drift", q, p, extra=[dt])
-        whole = Drift(None, None)
-        for end in ends:
-            whole = whole.then(end)
-        return whole._replace(q=self._join([e.q for e in ends]), p=self._join([e.p for e in ends]))
+        q, p = self._join([end.q for end in ends]), self._join([end.p for end in ends])
+        return functools.reduce(Drift.then, ends)._replace(q=q, p=p)
 
     def tangent(self, q: Array, p: Array) -> Array:
         return self._join(self._each("tangent", q, p))
@@ -183,13 +188,13 @@ class Copies(Manifold):
 
     def __init__(self, manifold: Manifold, count: int) -> None:
         self.manifold, self.count = manifold, count
-        self.shape, self.dimension = (count, *manifold.shape), count * manifold.dimension
-        self.dtype, self.measure, self.diameter = (
-            manifold.dtype,
-            manifold.measure,
-            manifold.diameter,
-        )
-        self.drift_info, self.momentum_law = manifold.drift_info, manifold.momentum_law
+        self.shape = (count, *manifold.shape)
+        self.dimension = count * manifold.dimension
+        self.dtype = manifold.dtype
+        self.measure = manifold.measure
+        self.diameter = manifold.diameter
+        self.drift_info = manifold.drift_info
+        self.momentum_law = manifold.momentum_law
 
     def __repr__(self) -> str:
         return f"{self.manifold}^{self.count}"

@@ -49,11 +49,11 @@ def project(group: MatrixGroup, q: Array, p: Array, dt: Array) -> Drift:
 
 
 def alternatives(n: int) -> dict[str, Alternative]:
-    gram_schmidt = (2, True) if n == 2 else (1, False)
+    order, exact = (2, True) if n == 2 else (1, False)
     return {
         "polar": Alternative(polar, 2, True),
         "cayley": Alternative(cayley, 2, True),
-        "gram-schmidt-rows": Alternative(gram_schmidt_rows, *gram_schmidt),
-        "gram-schmidt-columns": Alternative(gram_schmidt_columns, *gram_schmidt),
+        "gram-schmidt-rows": Alternative(gram_schmidt_rows, order, exact),
+        "gram-schmidt-columns": Alternative(gram_schmidt_columns, order, exact),
         "project": Alternative(project, 1, False),
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import secrets
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from gaugehmc.sampler.hmc import Setting
 from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Request, as_numbers, checked_arguments
 from gaugehmc.sampler.points import PointChains
+from gaugehmc.sampler.randomness import fresh_seed
 from gaugehmc.sampler.target import Target
 from gaugehmc.storage.history import stats_of
 from manifolds.tracing import Array
@@ -48,8 +48,9 @@ class Transition:
     ) -> None:
         if not isinstance(target, Target):
             raise InputError(f"a Transition needs a Target, not {target!r}")
-        seed = checked_arguments(target, method, None, seed)[2]
-        self.target, self.seed = target, secrets.randbits(53) if seed is None else seed
+        _, _, seed = checked_arguments(target, method, None, seed)
+        self.target = target
+        self.seed = fresh_seed() if seed is None else seed
         self._asked, self._device, self._threads = method, device, threads
         self._planned = None if warmup is None else whole_number("warmup", warmup, 0)
         self._chains: PointChains | None = None
@@ -67,12 +68,12 @@ class Transition:
         return self._asked if self._chains is None else self._warmup.tuned()
 
     def _open(self, points: Array, uses_gpu: bool) -> None:
-        target, count = self.target, len(points)
+        target = self.target
         device = open_device(self._device or ("cuda" if uses_gpu else "cpu"), self._threads)
         method = target.completed(self._asked)
         stays = uses_gpu and not isinstance(device, HostMemory)
         moves = method.moves(target.term_count)
-        self._request = Request(device, count, self.seed, moves, {}, method, stays)
+        self._request = Request(device, len(points), self.seed, moves, {}, method, stays)
         self._gate = Gate(target, method, device, self.seed)
         self._warmup = Adaptation(target, method, moves, self._planned)
         if self._planned is None and not self._warmup.has_work:
@@ -81,8 +82,8 @@ class Transition:
 
     def _started(self, points: Array, is_direct: bool) -> PointChains:
         request = dataclasses.replace(self._request, chains=len(points))
-        own = dataclasses.replace(request, device=Direct(), stays_on_gpu=False)
-        chains = self.target.start(own if is_direct else request, points, "q")
+        direct = dataclasses.replace(request, device=Direct(), stays_on_gpu=False)
+        chains = self.target.start(direct if is_direct else request, points, "q")
         if self._chains and request.chains == self._request.chains:
             chains.recall(self._chains.memory())
         self._request, self._is_direct = request, is_direct
@@ -92,7 +93,7 @@ class Transition:
         """Chains at these points, of the potential as it is now."""
         chains, count = self._chains, self._request.chains
         if chains is None:
-            return self._started(points, False)
+            return self._started(points, is_direct=False)
         if len(points) != count and self.is_tuning:
             raise InputError(
                 f"this Transition is tuning on {count} chains, and can take {len(points)} only "
@@ -100,7 +101,7 @@ class Transition:
             )
         if self.target.has_changed_since(chains.system):
             self._latest_change = self._calls
-            return self._started(points, True)
+            return self._started(points, is_direct=True)
         is_settled = self._calls - self._latest_change >= _CALLS_BEFORE_COMPILING
         if len(points) != count or (self._is_direct and is_settled):
             return self._started(points, self._is_direct and not is_settled)
@@ -121,7 +122,8 @@ class Transition:
         return setting if is_same else setting._replace(persistence=0.0)
 
     def __call__(self, q: Any) -> tuple[Any, dict[str, Any]]:
-        manifold, uses_gpu = self.target.manifold, any_on_gpu(q)
+        manifold = self.target.manifold
+        uses_gpu = any_on_gpu(q)
         points = as_numbers(q, manifold, "q")
         if not getattr(points, "size", 0):
             raise InputError(f"a Transition takes one or more points, not {q!r}")
@@ -142,10 +144,12 @@ class Transition:
             self._warmup.update(batch)
             # Warm-up may have moved a chain that was stuck.
             ends, potential = chains.present(), chains.potential()
-            self._has_passed_gate = self.is_tuning
+            if not self.is_tuning:
+                self._has_passed_gate = False  # the tuned method has yet to be measured
 
         own = 0 if is_single else slice(None)
-        moved = manifold.to_user((on_gpu if uses_gpu else on_host)(ends)[own].copy())
+        ends = on_gpu(ends) if uses_gpu else on_host(ends)
+        moved = manifold.to_user(ends[own].copy())
         if self._request.keeps_momenta:
             self._returned = manifold.from_user(moved).reshape(points.shape).copy()
         forces = self._request.moves.force_evaluations(setting.steps_for(batch.outcome.length))

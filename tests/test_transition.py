@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_agrees
 
 import gaugehmc as gh
-from gaugehmc.sampler.points import CompiledChains
+from gaugehmc.sampler.compiled_chains import CompiledChains
 from manifolds import SU, Euclidean, Implicit, Positive, Product, Real, Sphere
 from manifolds.tracing import Data, repeat, sum_over
 

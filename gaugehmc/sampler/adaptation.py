@@ -47,6 +47,9 @@ _STUCK = 0.2
 _FAR = 5.0
 _REJECTION = 0.1
 _LEAST_REJECTION = 0.03
+# Fractions of warm-up: after the first a dense mass may be chosen, and after the second it is late.
+_EARLY = 0.07
+_LATE = 0.3
 
 
 @dataclass
@@ -81,13 +84,17 @@ class Adaptation:
     """With `draws=None`, it adds windows while the scales that it finds keep changing."""
 
     def __init__(self, model: Model, method: Method, moves: Moves, draws: int | None) -> None:
-        self._method, self._space = method, model.manifold
+        self._method = method
+        self._space = model.manifold
         self._nominal = planned = model.default_warmup if draws is None else draws
-        self.state = _State(planned, _window_ends(planned), _EXTRA_WINDOWS * (draws is None))
+        self.state = _State(planned, _window_ends(planned), _EXTRA_WINDOWS if draws is None else 0)
         self.arrays: dict[str, Array] = {}
         self._is_own_map = isinstance(moves, OwnMoves)
-        self._given_step, self._length, self._steps = method.step_size, None, None
-        self._jitter, self._finds_length = 0.0, False
+        self._given_step = method.step_size
+        self._length: float | None = None
+        self._steps: int | None = None
+        self._jitter = 0.0
+        self._finds_length = False
         if isinstance(method, HMC):
             self._length, self._steps = method.length, method.steps
             if method.length and method.steps:
@@ -135,13 +142,13 @@ class Adaptation:
         )
 
     def setting(self) -> Setting:
-        setting = self._with_step(self.state.log_step, True).setting()
+        setting = self._with_step(self.state.log_step, is_trial=True).setting()
         # On a steep slope, an end that reaches further would always be seen to turn.
         return setting._replace(reach=0.0) if self._is_in_a_window else setting
 
     def tuned(self) -> Method:
         """The method for the kept draws."""
-        return self._with_step(self.state.mean_log_step, False)
+        return self._with_step(self.state.mean_log_step, is_trial=False)
 
     @np.errstate(all="ignore")
     def update(self, batch: Batch) -> None:
@@ -170,11 +177,12 @@ class Adaptation:
 
     @property
     def _is_late(self) -> bool:
-        return self.state.done > 0.3 * self._nominal
+        return self.state.done > _LATE * self._nominal
 
     def _tune_step(self, batch: Batch) -> None:
         """Nesterov's dual averaging, as Hoffman and Gelman use it."""
-        state, outcome, rates = self.state, batch.outcome, batch.stats["acceptance_rate"][0]
+        state, outcome = self.state, batch.outcome
+        rates = batch.stats["acceptance_rate"][0]
         unsolved = (outcome.failure > 0) & (outcome.failure < Failure.OTHER)
         if unsolved.any() and self._has_seen_a_window:
             state.ceiling = min(state.ceiling, state.log_step, state.mean_log_step + 0.2)
@@ -192,7 +200,7 @@ class Adaptation:
             if outcome.length.max() > _STEPS_TO_A_WALL * math.exp(state.log_step):
                 errors = np.where(walls, 0.0, errors)
         state.error_sum += float(errors.mean())
-        softness = 0.2 if state.done - state.turns > 0.3 * self._nominal else 0.05
+        softness = 0.2 if state.done - state.turns > _LATE * self._nominal else 0.05
         gain = math.sqrt(state.turns) / (softness * (state.turns + 10))
         low, high = self._log_step_range()
         state.log_step = min(max(state.centre + gain * state.error_sum, low), high)
@@ -206,7 +214,8 @@ class Adaptation:
         is_usual = state.turns > _SHORTEST_WINDOW and state.log_step < state.mean_log_step + 0.1
         if self._is_late and is_usual:
             divergent = stats.get("divergent", delta_h > DIVERGENCE)
-            rate = float(np.mean(divergent > stats.get("non_finite", np.isinf(delta_h))))
+            walls = stats.get("non_finite", np.isinf(delta_h))
+            rate = float(np.mean(np.logical_and(divergent, np.logical_not(walls))))
             state.rejection = max(state.rejection * math.exp(-2 * rate), _LEAST_REJECTION)
 
     def _fetch_strays(self, batch: Batch) -> None:
@@ -214,7 +223,8 @@ class Adaptation:
 
         One that is stuck where the density is high may have found a narrow mode, and must show it.
         """
-        rates, potential = self.arrays.pop("accepted") / self.state.turns, batch.potential[0]
+        rates = self.arrays.pop("accepted") / self.state.turns
+        potential = batch.potential[0]
         is_stuck = (rates < _STUCK * np.median(rates)) & (potential > np.median(potential))
         highest = np.quantile(potential, 0.25, method="lower") + _FAR * (5 + self._space.dimension)
         is_stray = is_stuck | (potential > highest)
@@ -238,10 +248,11 @@ class Adaptation:
 
     def _end_window(self) -> None:
         state, scaling = self.state, self._scaling
-        was_tuned, reach = scaling.is_tuned, state.length / scaling.root_mass
+        was_tuned = scaling.is_tuned
+        reach = state.length / scaling.root_mass
         spread = self._moments.close(scaling.root_mass)
         if np.isfinite(spread.of_q).all() and np.isfinite(spread.of_force).all():
-            scaling.learn(spread, self._is_late, state.done > 0.07 * self._nominal)
+            scaling.learn(spread, self._is_late, may_correlate=state.done > _EARLY * self._nominal)
             state.length = _LENGTH * scaling.widest_scale(spread) or state.length
         change = np.abs(np.log(state.length / scaling.root_mass / reach)).max()
         if change > math.log(_UNSETTLED):

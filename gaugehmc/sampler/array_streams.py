@@ -6,6 +6,7 @@ They are those of `Stream`. Momenta come from one kernel, and uniform variates f
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ class _Normals:
             return stream.normals(purpose, _NORMALS_PER_SITE, position[..., 1])
 
         self._count = count
-        self._grid = grid = Grid(device, chains, (-(-count // _NORMALS_PER_SITE),))
+        self._grid = grid = Grid(device, chains, (math.ceil(count / _NORMALS_PER_SITE),))
         self._field = grid.field(Codec(_NORMALS_PER_SITE))
         self._sweep = grid.sweep(Stencil(normals, [Row([At("positions")], [At("normals")])]))
 
@@ -41,8 +42,11 @@ class ArrayStreams:
     """`moved` takes host arrays to where the chains are."""
 
     def __init__(self, device: Device, chains: int, seed: int, moved: Callable[[Any], Any]) -> None:
-        self._seed, self._chains, self._moved = seed, np.arange(chains), moved
-        self._moved_chains, self._rows = moved(self._chains), max(_TABLE_SIZE // chains, 1)
+        self._seed = seed
+        self._moved = moved
+        self._chains = np.arange(chains)
+        self._moved_chains = moved(self._chains)
+        self._rows = max(_TABLE_SIZE // chains, 1)
         self._is_direct = isinstance(device, Direct)
         self._kernel = functools.cache(functools.partial(_Normals, device, chains))
         self._tables: dict[tuple[Purpose, bool], tuple[Any, tuple[Array, Array]]] = {}
@@ -61,11 +65,14 @@ class ArrayStreams:
         """A table has index 0 for a run of trajectories, or a run of indices for one of them."""
         is_first = index == 0
         run, row = divmod(trajectory if is_first else index, self._rows)
-        slot, label = (purpose, is_first), run if is_first else (trajectory, run)
+        slot = (purpose, is_first)
+        label = run if is_first else (trajectory, run)
         if slot not in self._tables or self._tables[slot][0] != label:
             rows = run * self._rows + np.arange(self._rows)[:, None]
-            stream = Stream(self._seed, self._chains, rows if is_first else trajectory)
-            table = stream.uniforms(purpose, 0 if is_first else rows)
+            if is_first:
+                table = Stream(self._seed, self._chains, rows).uniforms(purpose, 0)
+            else:
+                table = Stream(self._seed, self._chains, trajectory).uniforms(purpose, rows)
             self._tables[slot] = (label, self._moved(table))
         u, v = self._tables[slot][1]
         return u[row], v[row]

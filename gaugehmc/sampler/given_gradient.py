@@ -20,6 +20,15 @@ ValueAndGrad = Callable[[Any], tuple[Any, Any]]
 _NOTICEABLE_ROUNDING = 0.01
 
 
+def _require_array(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    is_array = hasattr(array, "dtype")
+    if not is_array or array.shape != shape or array.dtype.kind not in "iuf" + dtype.kind:
+        found = f"{array.dtype} of shape {array.shape}" if is_array else type(array).__name__
+        raise InputError(
+            f"value_and_grad must return {name} as {dtype} of shape {shape}, not {found}"
+        )
+
+
 class Given:
     """A user's `value_and_grad`, checked, in the manifold's own coordinates and in float64."""
 
@@ -43,7 +52,8 @@ class Given:
             return value.reshape(batch), gradient.reshape(q.shape)
         # Both ways there are copies, so the function may write its argument and reuse its results.
         value, gradient = self._checked(q, self._function(bare(manifold.to_user(q.copy()))))
-        self._own_type, self._own_values = value.dtype, value.astype(float)
+        self._own_type = value.dtype
+        self._own_values = value.astype(float)
         # Only the force itself may be coarse. Projections and energies need all the digits.
         both = self._own_values - manifold.log_measure(q), gradient.astype(q.dtype)
         self._latest = (q, both)
@@ -59,18 +69,8 @@ class Given:
             raise InputError(
                 f"value_and_grad must return gradients like the points: {error}"
             ) from None
-        for name, array, shape, dtype in (
-            ("values", value, q.shape[:1], np.dtype(float)),
-            ("gradients", gradient, q.shape, q.dtype),
-        ):
-            is_array = hasattr(array, "dtype")
-            if not is_array or array.shape != shape or array.dtype.kind not in "iuf" + dtype.kind:
-                found = (
-                    f"{array.dtype} of shape {array.shape}" if is_array else type(array).__name__
-                )
-                raise InputError(
-                    f"value_and_grad must return {name} as {dtype} of shape {shape}, not {found}"
-                )
+        _require_array("values", value, q.shape[:1], np.dtype(float))
+        _require_array("gradients", gradient, q.shape, q.dtype)
         return value, gradient
 
     @property
@@ -102,7 +102,8 @@ class _FromJax:
 
     def __init__(self, potential: Callable[[Any], Any]) -> None:
         self._potential = potential
-        self._jax, self._core = map(importlib.import_module, ("jax", "jax.extend.core"))
+        self._jax = importlib.import_module("jax")
+        self._core = importlib.import_module("jax.extend.core")
         self._program: Any = None
         self._captured: list[Any] | None = None
 

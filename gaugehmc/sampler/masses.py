@@ -9,11 +9,16 @@ from typing import Any
 import numpy as np
 
 from gaugehmc.errors import InputError, one_of, positive_number
-from manifolds.mass import Mass, blocks
+from manifolds.mass import Block, Mass, blocks
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array
 
 KINDS = ("diagonal", "dense", "fixed")
+
+
+def _shapes_of_mass(block: Block) -> list[tuple[int, ...]]:
+    size = len(block.places)
+    return [(), (size,), (size, size)] if block.admits_matrix else [()]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,10 +32,9 @@ class Masses:
         return tuple(map(Mass.of, self.arrays))
 
     def check_fits(self, space: Manifold) -> None:
-        found = blocks(space)
-        shapes = [[(), *[x.places.shape, x.places.shape * 2] * x.admits_matrix] for x in found]
+        shapes = [_shapes_of_mass(block) for block in blocks(space)]
         given = [mass.shape for mass in self.arrays]
-        if len(given) != len(found) or any(a not in b for a, b in zip(given, shapes, strict=True)):
+        if len(given) != len(shapes) or any(a not in b for a, b in zip(given, shapes, strict=True)):
             raise InputError(f"masses of shapes {given} do not fit {space}, which takes {shapes}")
 
     def __eq__(self, other: object) -> bool:
@@ -40,9 +44,8 @@ class Masses:
         return hash(tuple(mass.shape for mass in self.arrays))
 
     def __repr__(self) -> str:
-        return " and ".join(
-            dict.fromkeys(("scalar", "diagonal", "dense")[x.ndim] for x in self.arrays)
-        )
+        kinds = (("scalar", "diagonal", "dense")[mass.ndim] for mass in self.arrays)
+        return " and ".join(dict.fromkeys(kinds))
 
     def as_json(self) -> Any:
         return {"blocks": [mass.tolist() for mass in self.arrays]}
@@ -73,11 +76,8 @@ def checked_mass(mass: Any) -> str | Masses | Fourier | None:
     if isinstance(mass, dict) and "fourier" in mass:
         return Fourier(mass["fourier"])
     try:
-        masses = Masses(
-            tuple(
-                np.array(x, float) for x in (mass["blocks"] if isinstance(mass, dict) else [mass])
-            )
-        )
+        given = mass["blocks"] if isinstance(mass, dict) else [mass]
+        masses = Masses(tuple(np.array(x, float) for x in given))
         for array in masses.arrays:
             Mass.of(array)
     except (ValueError, TypeError, KeyError) as error:

@@ -71,15 +71,13 @@ class _Method:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        members, scheme = (
-            {key: x for key, x in stored.items() if key != "kind"},
-            stored["integrator"],
-        )
-        if isinstance(scheme, dict):
-            scheme = (
-                OwnMap(scheme["function"]) if "function" in scheme else Scheme.from_json(scheme)
-            )
-        return cls(**{**members, "integrator": scheme})
+        members = {key: x for key, x in stored.items() if key != "kind"}
+        scheme = stored["integrator"]
+        if isinstance(scheme, dict) and "function" in scheme:
+            members["integrator"] = OwnMap(scheme["function"])
+        elif isinstance(scheme, dict):
+            members["integrator"] = Scheme.from_json(scheme)
+        return cls(**members)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,18 +98,18 @@ class HMC(_Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_single = one_of("precision", self.precision or "double", _PRECISIONS) in (
-            "single",
-            "float32",
-        )
+        precision = one_of("precision", self.precision or "double", _PRECISIONS)
+        is_single = precision in ("single", "float32")
         self._set("precision", "single" if is_single else None)
         if is_single and isinstance(self.mass, Fourier):
             raise InputError("a Fourier mass needs double precision")
         if self.steps is not None:
             self._set("steps", whole_number("steps", self.steps, 1))
-        for name in ("length", "jitter", "persistence"):
-            if getattr(self, name) is not None or name == "persistence":
-                self._set(name, finite_number(name, getattr(self, name)))
+        if self.length is not None:
+            self._set("length", finite_number("length", self.length))
+        if self.jitter is not None:
+            self._set("jitter", finite_number("jitter", self.jitter))
+        self._set("persistence", finite_number("persistence", self.persistence))
         if self.step_size is not None:
             self._set("step_size", positive_number("step_size", self.step_size))
         if self.steps and self.step_size:
@@ -133,8 +131,14 @@ class HMC(_Method):
 
     def setting(self) -> Setting:
         """Of a method that leaves nothing to tune."""
-        numbers = (self.length, self.steps or 1, self.jitter, 0.0, self.persistence)
-        return Setting(*numbers, self.step_size or 0.0, masses=self.masses)
+        return Setting(
+            length=self.length,
+            steps=self.steps or 1,
+            jitter=self.jitter,
+            persistence=self.persistence,
+            step_size=self.step_size or 0.0,
+            masses=self.masses,
+        )
 
     def halved(self) -> HMC:
         if self.step_size:
@@ -146,7 +150,8 @@ class HMC(_Method):
         if not (self.step_size and self.length):
             return self
         longest = self.length * (1 + (self.jitter or 0.0))
-        steps, step = math.ceil(self.length / self.step_size), min(self.step_size, longest)
+        steps = math.ceil(self.length / self.step_size)
+        step = min(self.step_size, longest)
         return replace(self, steps=steps, step_size=None, length=steps * step, jitter=0.0)
 
 
@@ -167,10 +172,11 @@ class NUTS(_Method):
             raise InputError("an integrator that is a function, and a Fourier mass, need HMC(...)")
 
     def with_integrator(self, default: str) -> NUTS:
+        """A tree has its own default, whatever suits HMC."""
         return replace(self, integrator=self.integrator or "leapfrog")
 
     def setting(self) -> Setting:
-        return Setting(self.step_size, 1, 0.0, masses=self.masses)
+        return Setting(length=self.step_size, steps=1, jitter=0.0, masses=self.masses)
 
     def halved(self) -> NUTS:
         return replace(self, step_size=(self.step_size or 1.0) / 2)

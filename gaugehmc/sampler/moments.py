@@ -53,15 +53,18 @@ class Moments:
 
     def close(self, root_mass: Array) -> Spread:
         """End the window."""
-        arrays, count = self._arrays, int(self._arrays.pop("count"))
-        covariances = []
-        for name in ("q", "force"):
-            _, total, squares = (
-                on_host(arrays.pop(f"{name} {x}")) for x in ("origin", "sum", "squares")
-            )
-            within = squares - self._squares(total, root_mass) / count
-            covariances.append(within / ((count - 1) * len(total)))
-        (of_q, of_force), draws = covariances, count * len(total)
+        arrays = self._arrays
+        count = int(arrays.pop("count"))
+        chains = len(arrays["q sum"])
+
+        def covariance(name: str) -> Array:
+            del arrays[f"{name} origin"]
+            total = on_host(arrays.pop(f"{name} sum"))
+            squares = on_host(arrays.pop(f"{name} squares"))
+            return (squares - self._squares(total, root_mass) / count) / ((count - 1) * chains)
+
+        of_q, of_force = covariance("q"), covariance("force")
+        draws = count * chains
         if self._is_full:
             return Spread(of_q, of_force, draws, np.zeros(len(of_q)))
         # Along the old direction, which these draws did not choose, noise adds no variance.

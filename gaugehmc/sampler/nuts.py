@@ -76,7 +76,8 @@ class _Remembering:
     """A system that takes each term's value and gradient at a point only once."""
 
     def __init__(self, system: PointSystem, q: Array, gradients: Sequence[Array] = ()) -> None:
-        self._system, self.drift, self.displace = system, system.drift, system.displace
+        self._system = system
+        self.drift, self.displace = system.drift, system.displace
         self._known = {i: (q, None, gradient) for i, gradient in enumerate(gradients)}
 
     def _at(self, q: Array, term: int) -> tuple[Array, Array]:
@@ -88,22 +89,22 @@ class _Remembering:
         return p + dt * self._system.manifold.force(q, total(self._at(q, i)[1] for i in terms))
 
     def potential_and_gradients(self, q: Array) -> tuple[Array, tuple[Array, ...]]:
-        values, gradients = zip(
-            *(self._at(q, i) for i in range(len(self._system.terms))), strict=True
-        )
+        terms = range(len(self._system.terms))
+        values, gradients = zip(*(self._at(q, i) for i in terms), strict=True)
         return self._system.unless_infinite(q, sum(values)), gradients
 
 
 def _ones(number: Array, bits: int) -> Array:
+    """How many binary digits of a number up to 2^bits are 1."""
     return sum((number >> bit) & 1 for bit in range(bits + 1))
 
 
 def _has_turned(one: Array, other: Array) -> Array:
     """Whether either of two ends, each a position and an outward heading, nears the other."""
     gap = one[..., 0, :] - other[..., 0, :]
-    return ~(
-        (np.sum(gap * one[..., 1, :], axis=-1) > 0) & (np.sum(gap * other[..., 1, :], axis=-1) < 0)
-    )
+    one_recedes = np.sum(gap * one[..., 1, :], axis=-1) > 0
+    other_recedes = np.sum(gap * other[..., 1, :], axis=-1) < 0
+    return ~(one_recedes & other_recedes)
 
 
 class _Trajectory:
@@ -111,10 +112,13 @@ class _Trajectory:
         self, system: PointSystem, moves: Schedule, max_depth: int, setting: Setting, stream: Stream
     ) -> None:
         self._system, self._moves, self._max_depth = system, moves, max_depth
-        self._dt, self._reach = setting.length, setting.reach * setting.length
-        self._stream, self._spec = stream, point_spec(system.manifold)
+        self._dt = setting.length
+        self._reach = setting.reach * setting.length
+        self._stream = stream
+        self._spec = point_spec(system.manifold)
 
     def _end(self, edge: _Edge, sign: int = 1) -> Array:
+        """The position and heading a little beyond an edge, or with sign -1 a little behind it."""
         manifold, q, reach = self._system.manifold, edge.q, self._reach
         position = q + (sign * reach) * manifold.velocity(q, edge.p)
         p = sign * edge.p + reach * manifold.force(q, total(edge.gradients))
@@ -122,12 +126,14 @@ class _Trajectory:
         return np.stack([self._spec.to_reals(position), self._spec.to_reals(heading)], axis=-2)
 
     def _add_state(self, n: Array, half: _Half, size: Array, energy: Array) -> _Half:
-        edge, system = half.edge, _Remembering(self._system, half.edge.q, half.edge.gradients)
+        edge = half.edge
+        system = _Remembering(self._system, edge.q, edge.gradients)
         moved: Drift = integrate(system, self._moves, edge.q, edge.p, self._dt, 1)
         potential, gradients = system.potential_and_gradients(moved.q)
         edge = _Edge(moved.q, moved.p, gradients, edge.log_jacobian + moved.log_jacobian)
         delta_h = potential + self._system.kinetic_energy(moved.q, moved.p) - energy
-        surprise, is_solved = delta_h - edge.log_jacobian, np.equal(moved.failure, 0)
+        surprise = delta_h - edge.log_jacobian
+        is_solved = np.equal(moved.failure, 0)
         is_finite = np.isfinite(surprise)
         is_sound = is_finite & (surprise < DIVERGENCE) & is_solved
         weight = np.where(is_sound, np.exp(np.minimum(-surprise, _LARGEST_LOG_WEIGHT)), 0.0)
@@ -137,14 +143,20 @@ class _Trajectory:
             is_chosen, _Choice(moved.q, potential, delta_h, edge.log_jacobian), half.choice
         )
 
-        steps, acceptance, iterations, *_ = half.tally
-        sums = (steps + 1, acceptance + np.minimum(weight, 1.0), iterations + moved.iterations)
-        tally = _Tally(*sums, moved.failure * 1.0, ~is_sound & is_solved, ~is_finite & is_solved)
+        tally = _Tally(
+            steps=half.tally.steps + 1,
+            acceptance=half.tally.acceptance + np.minimum(weight, 1.0),
+            iterations=half.tally.iterations + moved.iterations,
+            failure=moved.failure * 1.0,
+            divergent=~is_sound & is_solved,
+            non_finite=~is_finite & is_solved,
+        )
 
         # State n ends a run of 2ˡ states for each of its trailing ones. The first state of that run
         # has l fewer ones, and is the latest that had so many.
         ones = _ones(n, self._max_depth)
-        first_ends, last_end = half.first_ends.set(ones, self._end(edge, -1)), self._end(edge)
+        first_ends = half.first_ends.set(ones, self._end(edge, -1))
+        last_end = self._end(edge)
         is_sound = repeat(
             ones + 1 - _ones(n + 1, self._max_depth),
             lambda i, so_far: so_far & ~_has_turned(last_end, first_ends[ones - 1 - i]),
@@ -158,41 +170,50 @@ class _Trajectory:
         side, luck = self._stream.uniforms(Purpose.DOUBLING, depth)
         edges = (tree.edge, tree.other_edge)
         edge, other_edge = choose(side < 0.5, edges, edges[::-1])
-        rows, size = blank_rows(self._max_depth + 1, Spec((2, self._spec.size))), 1 << depth
+        first_ends = blank_rows(self._max_depth + 1, Spec((2, self._spec.size)))
+        size = 1 << depth
         half = repeat_while_any(
             size,
             lambda n, half: self._add_state(n, half, size, energy),
-            _Half(tree.is_growing, edge, tree.choice, 0.0, tree.tally, rows),
+            _Half(tree.is_growing, edge, tree.choice, 0.0, tree.tally, first_ends),
         )
         # Favouring the new half moves the chain further, and keeps the distribution.
         is_chosen = half.is_sound & (luck * tree.weight < half.weight)
         return _Tree(
-            half.is_sound & ~_has_turned(self._end(half.edge), self._end(other_edge)),
-            half.edge,
-            other_edge,
-            choose(is_chosen, half.choice, tree.choice),
-            tree.weight + half.weight,
-            half.tally,
-            tree.depth + tree.is_growing,
-            tree.has_moved | is_chosen,
+            is_growing=half.is_sound & ~_has_turned(self._end(half.edge), self._end(other_edge)),
+            edge=half.edge,
+            other_edge=other_edge,
+            choice=choose(is_chosen, half.choice, tree.choice),
+            weight=tree.weight + half.weight,
+            tally=half.tally,
+            depth=tree.depth + tree.is_growing,
+            has_moved=tree.has_moved | is_chosen,
         )
 
     def transition(self, q: Array) -> tuple[State, Outcome, dict[str, Array]]:
-        system, p = self._system, self._system.refresh(q, self._stream)
+        system = self._system
+        p = system.refresh(q, self._stream)
         potential, gradients = _Remembering(system, q).potential_and_gradients(q)
         energy = potential + system.kinetic_energy(q, p)
-        edges = (_Edge(q, p, gradients, 0.0), _Edge(q, -p, gradients, 0.0))
-        yes = np.ones_like(energy, dtype=bool)
-        start = _Tree(yes, *edges, _Choice(q, potential, 0.0, 0.0), 1.0, _Tally(), 0.0, ~yes)
+        start = _Tree(
+            edge=_Edge(q, p, gradients, 0.0),
+            other_edge=_Edge(q, -p, gradients, 0.0),
+            choice=_Choice(q, potential, 0.0, 0.0),
+            weight=1.0,
+            tally=_Tally(),
+            depth=0.0,
+            is_growing=np.ones_like(energy, dtype=bool),
+            has_moved=np.zeros_like(energy, dtype=bool),
+        )
         tree = repeat_while_any(self._max_depth, lambda i, x: self._double(i, x, energy), start)
         choice, tally = tree.choice, tree.tally
         outcome = Outcome(
-            choice.delta_h,
-            tree.has_moved,
-            tally.failure,
-            choice.log_jacobian,
-            tally.iterations,
-            tally.steps * self._dt,
+            delta_h=choice.delta_h,
+            accepted=tree.has_moved,
+            failure=tally.failure,
+            log_jacobian=choice.log_jacobian,
+            iterations=tally.iterations,
+            length=tally.steps * self._dt,
         )
         stats = {
             "energy": energy + choice.delta_h,

@@ -25,7 +25,7 @@ class Tools:
 
     def force(self, q: Array) -> Array:
         self.force_evaluations += 1
-        return self._system.force(q, range(len(self._system.terms)))
+        return self._system.whole_force(q)
 
     def drift(self, q: Array, p: Array, dt: float) -> Drift:
         return self._system.drift(q, p, dt)

@@ -36,9 +36,7 @@ class PointBench(Bench):
         return on_host(self._system.potential(self._moved(q[:, 0])))
 
     def force(self, q: Array) -> Array:
-        return on_host(self._system.force(self._moved(q[:, 0]), range(len(self._system.terms))))[
-            :, None
-        ]
+        return on_host(self._system.whole_force(self._moved(q[:, 0])))[:, None]
 
     def propose(self, q: Array, p: Array, dt: float, steps: int) -> Trip:
         def launch(*start: Array) -> Sequence[Array]:

@@ -49,6 +49,9 @@ class PointSystem(System):
     def force(self, q: Array, terms: Sequence[int]) -> Array:
         return self.manifold.force(q, total(self.terms[i].gradient(q) for i in terms))
 
+    def whole_force(self, q: Array) -> Array:
+        return self.force(q, range(len(self.terms)))
+
     def kick(self, q: Array, p: Array, terms: Sequence[int], dt: Array) -> Array:
         return p + dt * self.force(q, terms)
 

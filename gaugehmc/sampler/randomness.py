@@ -6,6 +6,7 @@ the same whatever the threads, lanes or restarts, and no generator has a state t
 
 from __future__ import annotations
 
+import secrets
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ class Purpose(IntEnum):
     STATE = 7
     PSEUDOFERMION = 8
     SOURCE = 9
+
+
+def fresh_seed() -> int:
+    """Small enough for a reader of JSON that holds numbers as doubles."""
+    return secrets.randbits(53)
 
 
 def philox(counter: tuple[Array, ...], key: tuple[Array, Array]) -> tuple[Array, ...]:

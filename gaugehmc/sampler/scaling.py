@@ -22,6 +22,8 @@ from manifolds.tracing import Array
 MAX_DENSE = 1000
 _MOST_CORRELATED = 200
 _RIDGE = 1e-6
+_EARLY_TRUST = 1e4
+_LATE_TRUST = 2.0
 
 
 class Scaling:
@@ -33,13 +35,16 @@ class Scaling:
     def __init__(
         self, space: Manifold, asked: Any, is_free: bool, arrays: dict[str, Array]
     ) -> None:
-        self._space, self._blocks, self._arrays = space, blocks(space), arrays
-        size, rank = point_spec(space).size, {"diagonal": 1, "dense": 2}.get(asked, 0)
+        self._space = space
+        self._blocks = blocks(space)
+        self._arrays = arrays
+        size = point_spec(space).size
+        # A mass of rank 0 is a number, of rank 1 a diagonal, and of rank 2 a matrix.
+        rank = {"diagonal": 1, "dense": 2}.get(asked, 0)
         if rank == 2 and size > MAX_DENSE:
             raise InputError(f"a dense mass is limited to {MAX_DENSE} numbers in a point")
         has_own = any(np.any(np.not_equal(x.space.mass, 1)) for x in leaves(space))
         self._chooses = asked is None and is_free and not has_own and bool(space.drift_info.exact)
-        # 0 for a number, 1 for a diagonal, 2 for a matrix.
         self._ranks = [rank if rank and x.admits_matrix else int(x.is_flat) for x in self._blocks]
         # One number for the whole space would only rescale the step.
         self.tunes_mass = bool(rank or self._chooses) and self._ranks != [0]
@@ -70,15 +75,10 @@ class Scaling:
             return
         old = self.masses.arrays if self.masses else [np.ones(())] * len(self._blocks)
         may_correlate = may_correlate and self._chooses and self.sees_correlations
-        for i, (block, rank) in enumerate(zip(self._blocks, self._ranks, strict=True)):
-            self._arrays[f"mass {i}"] = _mass(
-                block,
-                max(rank, old[i].ndim),
-                old[i],
-                spread,
-                2.0 if is_late else 1e4,
-                may_correlate,
-            )
+        trust = _LATE_TRUST if is_late else _EARLY_TRUST
+        for i, block in enumerate(self._blocks):
+            rank = max(self._ranks[i], old[i].ndim)
+            self._arrays[f"mass {i}"] = _mass(block, rank, old[i], spread, trust, may_correlate)
         self.restore()
 
     def widest_scale(self, spread: Spread) -> float:
@@ -92,7 +92,8 @@ class Scaling:
 def _mass(
     block: Block, rank: int, old: Array, spread: Spread, trust: float, may_correlate: bool
 ) -> Array:
-    size, inverse = len(block.places), _inverse_mass(block, rank, spread, trust)
+    size = len(block.places)
+    inverse = _inverse_mass(block, rank, spread, trust)
     if may_correlate and rank == 1 and 1 < size <= spread.draws / 4 and np.isfinite(inverse).all():
         dense = _inverse_mass(block, 2, spread, trust)
         # A dense mass shortens trajectories by this factor, and makes each step dearer.
@@ -151,18 +152,20 @@ def _widest_scale(block: Block, mass: Mass, seen: Spread) -> float:
 
     So this takes what the forces show, or else what exceeds the noise.
     """
-    own, size, root = _own(seen.of_q, block), len(block.places), np.asarray(mass.root)
-    draws = seen.draws
-    root = root if root.ndim == 2 or own.ndim == 1 else np.eye(size) * root
-    scaled = root @ own @ root.T if own.ndim == 2 else own / _diagonal(np.atleast_1d(mass.inverse))
+    own = _own(seen.of_q, block)
+    size, draws = len(block.places), seen.draws
+    if own.ndim == 2:
+        root = mass.root if np.ndim(mass.root) == 2 else np.eye(size) * mass.root
+        scaled = root @ own @ root.T
+    else:
+        scaled = own / _diagonal(np.atleast_1d(mass.inverse))
     variances = [_diagonal(scaled).max() / (1 + 3 * np.sqrt(np.log(size) / draws))]
     if own.ndim == 2:
         variances.append(np.linalg.eigvalsh(scaled)[-1] / (1 + 1.5 * np.sqrt(size / draws)) ** 2)
         if block.is_flat and draws > size:
-            shape = np.nan_to_num(_inverse_mass(block, 2, seen, 2.0))
-            variances.append(
-                np.linalg.eigvalsh(root @ shape @ root.T)[-1] if shape.ndim == 2 else 0
-            )
+            shape = np.nan_to_num(_inverse_mass(block, 2, seen, _LATE_TRUST))
+            if shape.ndim == 2:
+                variances.append(np.linalg.eigvalsh(root @ shape @ root.T)[-1])
     if block.admits_matrix:
         return float(np.sqrt(max(*variances, 0.0)))
     # A curved space spreads each of its dimensions over several coordinates, at a speed of its own.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -100,12 +101,8 @@ def _weight(value: Any) -> Any:
 
 
 def _omf4() -> Scheme:
-    k1, d1, k2, d2 = (
-        0.08398315262876693,
-        0.2539785108410595,
-        0.6822365335719091,
-        -0.03230286765269967,
-    )
+    k1, k2 = 0.08398315262876693, 0.6822365335719091
+    d1, d2 = 0.2539785108410595, -0.03230286765269967
     half = [k1, d1, k2, d2, 1 / 2 - k1 - k2]
     return Scheme([*half, 1 - 2 * (d1 + d2), *reversed(half)], order=4)
 
@@ -142,9 +139,9 @@ def nested(outer: Any, inner: Any, steps: int = 1, terms: int | None = None) -> 
 
     `outer` takes the force of the first `terms` terms.
     """
-    if as_scheme(outer).inner is not None:
-        raise InputError("nest from the inside: nested(a, nested(b, c))")
     outer, inner = as_scheme(outer), as_scheme(inner)
+    if outer.inner is not None:
+        raise InputError("nest from the inside: nested(a, nested(b, c))")
     order = min(outer.order, inner.order)
     return dataclasses.replace(outer, order=order, inner=inner, inner_steps=steps, terms=terms)
 
@@ -230,12 +227,12 @@ def schedule(scheme: Scheme, terms: int) -> Schedule:
             f"at least {scheme.depth} terms, slowest first; it has {terms}"
         )
     stages = []
-    weights: dict[tuple[Any, ...], Any] = {}
+    weights: dict[tuple[Any, ...], Any] = defaultdict(int)
     for move in _moves(scheme, tuple(range(terms)), 1):
         if isinstance(move, Kick):
-            weights[move.terms, move.shift] = weights.get((move.terms, move.shift), 0) + move.weight
+            weights[move.terms, move.shift] += move.weight
         else:
             kicks = tuple(Kick(own, weight, shift) for (own, shift), weight in weights.items())
             stages.append(Stage(kicks, move))
-            weights = {}
+            weights.clear()
     return Schedule(tuple(stages))

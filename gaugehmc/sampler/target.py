@@ -15,6 +15,8 @@ from gaugehmc.jit import Direct
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.gpu_arrays import on_gpu, on_host
 from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler.array_chains import ArrayChains
+from gaugehmc.sampler.compiled_chains import CompiledChains
 from gaugehmc.sampler.given_gradient import ValueAndGrad, given_term
 from gaugehmc.sampler.listing import listing
 from gaugehmc.sampler.masses import Fourier
@@ -30,7 +32,7 @@ from gaugehmc.sampler.model import (
 )
 from gaugehmc.sampler.point_bench import PointBench
 from gaugehmc.sampler.point_system import PointSystem, Term
-from gaugehmc.sampler.points import ArrayChains, CompiledChains, PointChains
+from gaugehmc.sampler.points import PointChains
 from gaugehmc.sampler.schemes import Schedule
 from manifolds import tracing
 from manifolds.mass import leaves, with_masses
@@ -80,7 +82,8 @@ class Target:
                 f"a point of {manifold} has over {MAX_TRACED_SIZE} numbers, too many to trace: "
                 "give value_and_grad"
             )
-        self.manifold, self.state_shape = manifold, manifold.shape
+        self.manifold = manifold
+        self.state_shape = manifold.shape
         self.degrees_of_freedom = manifold.dimension
         self.term_count = len(self._functions)
         spaces = (leaf.space for leaf in leaves(manifold))
@@ -94,8 +97,7 @@ class Target:
         """Of the space. The potential is known by its `readings`."""
         if self.manifold.drift_info.exact is None:
             return None
-        parts = list(leaves(self.manifold))
-        mass = [float(np.sum(x.space.mass)) for x in parts]
+        mass = [float(np.sum(leaf.space.mass)) for leaf in leaves(self.manifold)]
         return {"theory": "target", "space": repr(self.manifold), "mass": mass}
 
     @functools.cached_property
@@ -143,31 +145,37 @@ class Target:
             return False
         spec = point_spec(self.manifold)
         old: list[Any] = [term.value for term in system.terms]
-        new = (Function(self._whole(f, not i), spec) for i, f in enumerate(self._functions))
+        new = (Function(potential, spec) for potential in self._potentials())
         return list(map(listing, new)) != list(map(listing, old))
 
     def system(self) -> PointSystem:
         """The potential as it is now: it is traced anew, with any arrays that it has captured."""
         self._require_fresh_space()
         if not self.is_traced:
-            terms = [given_term(f, self.manifold, not i) for i, f in enumerate(self._functions)]
+            terms = [
+                given_term(function, self.manifold, has_measure=i == 0)
+                for i, function in enumerate(self._functions)
+            ]
             return PointSystem(self.manifold, terms)
-        terms = [self._traced_term(f, not i) for i, f in enumerate(self._functions)]
-        drift = traced_drift.trace_drift(self.manifold)
-        return PointSystem(self.manifold, terms, drift)
+        terms = [self._traced_term(potential) for potential in self._potentials()]
+        return PointSystem(self.manifold, terms, traced_drift.trace_drift(self.manifold))
 
-    def _whole(self, potential: Potential, has_measure: bool) -> Potential:
+    def _potentials(self) -> list[Potential]:
+        """The terms in the manifold's own coordinates. The first has the measure's log density."""
         manifold = self.manifold
 
-        def whole(q: Array) -> Array:
-            own = tracing.real_number(potential(manifold.to_user(q)))
-            return own - manifold.log_measure(q) if has_measure else own
+        def term(function: Potential, has_measure: bool) -> Potential:
+            def potential(q: Array) -> Array:
+                own = tracing.real_number(function(manifold.to_user(q)))
+                return own - manifold.log_measure(q) if has_measure else own
 
-        return whole
+            return potential
 
-    def _traced_term(self, potential: Potential, has_measure: bool) -> Term:
-        whole, spec = self._whole(potential, has_measure), point_spec(self.manifold)
-        value = tracing.faithful(whole, example_point(self.manifold)).inlined()
+        return [term(function, has_measure=i == 0) for i, function in enumerate(self._functions)]
+
+    def _traced_term(self, potential: Potential) -> Term:
+        spec = point_spec(self.manifold)
+        value = tracing.faithful(potential, example_point(self.manifold)).inlined()
         if value.subroutine.size > _SLOW_TO_COMPILE:
             warnings.warn(
                 f"the potential unrolls to {value.subroutine.size} operations, and will be slow to "
@@ -185,27 +193,26 @@ class Target:
         if isinstance(request.moves, Schedule) and system.traced_drift is not None:
             return not isinstance(request.device, Direct), False
         is_plain = isinstance(request.moves, Schedule) and not self.is_traced
-        if is_gpu and not (is_plain and self.manifold.drift_info.name.count("own") == 0):
-            traced_drift.python_device(request.device)
+        if not is_plain or "own" in self.manifold.drift_info.name:
+            traced_drift.require_cpu(request.device)
         return False, is_gpu
 
     def start(self, request: Request, init: Any, name: str = "init") -> PointChains:
         system = self.system()
         is_compiled, uses_gpu = self._way(system, request)
-        chains = (
-            CompiledChains(system, request)
-            if is_compiled
-            else ArrayChains(system, request, uses_gpu)
-        )
+        chains: PointChains
+        if is_compiled:
+            chains = CompiledChains(system, request)
+        else:
+            chains = ArrayChains(system, request, uses_gpu)
         chains.load(init, name)
         return chains
 
     def bench(self, request: Request) -> Bench:
         system = self.system()
         is_compiled, uses_gpu = self._way(system, request)
-        return PointBench(
-            system, request.moves, request.device if is_compiled else Direct(), uses_gpu
-        )
+        device = request.device if is_compiled else Direct()
+        return PointBench(system, request.moves, device, uses_gpu)
 
     def profile(self) -> Profile:
         if not self.is_traced:
@@ -221,9 +228,8 @@ class Target:
         return other
 
     def with_mass_of(self, method: Method) -> Target:
-        return self._on(
-            with_masses(self.manifold, method.masses.operators if method.masses else ())
-        )
+        operators = method.masses.operators if method.masses else ()
+        return self._on(with_masses(self.manifold, operators))
 
     def with_exact_drift(self) -> Target:
         return self._on(self.manifold.with_exact_drift())

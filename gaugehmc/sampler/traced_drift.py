@@ -38,15 +38,11 @@ def _tried_on_numbers(manifold: Manifold) -> tuple[Array, Array]:
         return value
 
     shape = manifold.shape
-    shaped(
-        "draw",
-        manifold.draw(np.cos(np.arange(math.prod(shape))).astype(manifold.dtype).reshape(shape)),
-        shape,
-    )
+    ambient = np.cos(np.arange(math.prod(shape))).astype(manifold.dtype).reshape(shape)
+    shaped("draw", manifold.draw(ambient), shape)
     q = example_point(manifold)
-    p = shaped(
-        "momentum", manifold.momentum(q, np.cos(np.arange(manifold.normals_per_momentum))), shape
-    )
+    normals = np.cos(np.arange(manifold.normals_per_momentum))
+    p = shaped("momentum", manifold.momentum(q, normals), shape)
     shaped("kinetic_energy", manifold.kinetic_energy(q, p), ())
     shaped("force", manifold.force(q, p), shape)
     shaped("project", manifold.project(q), shape)
@@ -73,12 +69,16 @@ def trace_drift(manifold: Manifold) -> Function | None:
         return None
 
 
-def python_device(asked_for: Device) -> Device:
-    if not isinstance(asked_for, HostMemory):
+def require_cpu(device: Device) -> None:
+    if not isinstance(device, HostMemory):
         raise InputError(
             "an integrator that is a function, and a drift of your own that is not traced, "
             "run on the CPU only"
         )
+
+
+def python_device(asked_for: Device) -> Device:
+    require_cpu(asked_for)
     return Direct()
 
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gaugehmc as gh
-from gaugehmc.checks.subject import Sampler, Subject
+from gaugehmc.checks.sampler import Sampler
+from gaugehmc.checks.subject import Subject
 from gaugehmc.checks.volume import log_determinant
 from gaugehmc.jit import Direct
 from manifolds import SU, Drift, Implicit, Sphere, Stiefel

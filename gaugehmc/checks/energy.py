@@ -32,7 +32,8 @@ def _typical_error(subject: Subject, q: Array, p: Array, dt: float, steps: int) 
 
 def check_order(subject: Subject) -> Measure:
     """Halve the step at a fixed length, until ΔH falls as it should or is lost in rounding."""
-    sampler, what = subject.sampler, "order of ΔH"
+    what = "order of ΔH"
+    sampler = subject.sampler
     if isinstance(sampler.moves, OwnMoves) and "dt" not in sampler.moves.wanted:
         return Measure(what, INCONCLUSIVE, note="the map takes no step size")
     expected = min(sampler.method.order, subject.manifold.drift_info.order)
@@ -47,13 +48,8 @@ def check_order(subject: Subject) -> Measure:
     for halvings in range(_HALVINGS + 1):
         error = _typical_error(subject, q, p, subject.dt / 2**halvings, steps * 2**halvings)
         if error < rounding:
-            return Measure(
-                "|ΔH|",
-                PASS,
-                error,
-                rounding,
-                f"at rounding level, with the step over {2**halvings}",
-            )
+            note = f"at rounding level, with the step over {2**halvings}"
+            return Measure("|ΔH|", PASS, error, rounding, note)
         errors.append(error)
         orders = -np.diff(np.log2(errors[-3:]))
         # Twice in a row, and alike: ΔH also falls steeply just below the limit of stability.
@@ -85,8 +81,10 @@ def check_momentum_law(subject: Subject) -> Measure:
 
 def check_identity(outcome: Outcome) -> Measure:
     """From chains in equilibrium, with the axes (trajectory, chain)."""
-    what, surprise = "|⟨exp(-ΔH)⟩ - 1|", outcome.surprise
-    inside, failed = np.abs(surprise) < _BOUND, outcome.failure != 0
+    what = "|⟨exp(-ΔH)⟩ - 1|"
+    surprise = outcome.surprise
+    inside = np.abs(surprise) < _BOUND
+    failed = outcome.failure != 0
     note = f"{inside.sum()} trajectories" + counted(
         (failed.sum(), "more were rejected by a solver"),
         ((~inside & ~failed).sum(), f"more had |ΔH| over {_BOUND:g}"),

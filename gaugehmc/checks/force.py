@@ -34,7 +34,9 @@ def _large(subject: Subject, q: Array) -> Array:
 def _symmetric(subject: Subject, q: Array) -> Array:
     """Images under common symmetries, and the most symmetric point, if they are on the manifold."""
     origin = np.broadcast_to(subject.manifold.origin, q[:1].shape)
-    images = np.concatenate([-q, q.conj()[:, ::-1], np.flip(q, (2, -1)[: q.ndim - 2]), origin])
+    # The first and last axis of a point, after those of the state and the site.
+    flipped = np.flip(q, 2 if q.ndim == 3 else (2, -1))
+    images = np.concatenate([-q, q.conj()[:, ::-1], flipped, origin])
     images = images[largest(subject.manifold.distance(images)) < 1e-12]
     # The constraints alone may admit a second sheet.
     return images[largest(subject.manifold.project(images) - images) < 1e-6]
@@ -48,7 +50,9 @@ def _blur(subject: Subject, q: Array) -> float:
 
 def _errors(subject: Subject, q: Array, blur: Array) -> tuple[Array, Array, Array]:
     """Along a random direction: the mismatch, its own uncertainty, and the force's size."""
-    manifold, p, h = subject.manifold, subject.momenta(q), _STEP * subject.dt
+    manifold = subject.manifold
+    p = subject.momenta(q)
+    h = _STEP * subject.dt
     subject.bench.anchor(q)
     velocity, force = manifold.velocity(q, p), subject.bench.force(q)
     # The kinetic energy is quadratic, so it gives the inner product of force and direction exactly.
@@ -68,11 +72,8 @@ def _errors(subject: Subject, q: Array, blur: Array) -> tuple[Array, Array, Arra
     rounding += np.fmax.reduce([np.abs(subject.bench.potential(x) - s[0]) for x in beside]) / h
     rounding += 10 * EPS * size * np.abs(subject.kinetic_energy(q, p + unit))
     uncertainty = 10 * (np.abs(slope - coarse) + np.abs(kink) + rounding)
-    return (
-        np.abs(slope + work),
-        uncertainty,
-        np.maximum(size * np.sqrt(2 * unit_energy), np.abs(slope)),
-    )
+    force_size = np.maximum(size * np.sqrt(2 * unit_energy), np.abs(slope))
+    return np.abs(slope + work), uncertainty, force_size
 
 
 def _measure(subject: Subject, kind: str, q: Array, blur: float) -> Measure:

@@ -10,7 +10,8 @@ import numpy as np
 from gaugehmc.checks.energy import check_momentum_law
 from gaugehmc.checks.report import FAIL, INCONCLUSIVE, Measure
 from gaugehmc.checks.reversibility import RoundTrips
-from gaugehmc.checks.subject import Sampler, Subject
+from gaugehmc.checks.sampler import Sampler
+from gaugehmc.checks.subject import Subject
 from gaugehmc.checks.volume import check_volume
 from gaugehmc.errors import InputError
 from gaugehmc.jit import Device
@@ -38,9 +39,9 @@ class Gate:
         self._bench: Bench | None = None
 
     def _subject(self, method: Method, states: Array) -> Subject:
-        subject = Subject(
-            self._sampler.fixed_at(method), states, None if method.masses else self._bench
-        )
+        # A mass is built into the bench, so one with a mass cannot serve again.
+        bench = None if method.masses else self._bench
+        subject = Subject(self._sampler.fixed_at(method), states, bench)
         self._bench = subject.bench
         return subject
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gaugehmc.checks.report import FAIL, INCONCLUSIVE, PASS, Measure
-from gaugehmc.checks.subject import Sampler, Walk
+from gaugehmc.checks.sampler import Sampler, Walk
 from gaugehmc.errors import InputError
 from gaugehmc.sampler.methods import HMC
 from gaugehmc.sampler.model import Batch, Observables, point_spec
@@ -46,7 +46,9 @@ class _Features:
     def _coordinate_name(self, number: int) -> str:
         entry, part = divmod(number, self._spec.parts)
         index = ", ".join(map(str, np.unravel_index(entry, self._spec.shape)))
-        return f"{('Re ', 'Im ')[part] if self._spec.parts == 2 else ''}q[{index}]"
+        if self._spec.parts == 1:
+            return f"q[{index}]"
+        return f"Im q[{index}]" if part else f"Re q[{index}]"
 
     def raw(self, walk: Walk, batch: Batch, stride: int = 1) -> Array:
         """With the axes (trajectory, chain, feature)."""
@@ -72,8 +74,8 @@ class _Features:
         return np.concatenate([odd, odd * odd], axis=-1)
 
     def name(self, feature: int) -> str:
-        spread, index = divmod(feature, len(self.names))
-        return f"{'the spread of ' * spread}{self.names[index]}"
+        is_spread, index = divmod(feature, len(self.names))
+        return f"the spread of {self.names[index]}" if is_spread else self.names[index]
 
 
 @dataclasses.dataclass
@@ -133,20 +135,23 @@ class _Comparison:
         resolution = np.max(errors[varies] / spread[varies], initial=0.0)
         note = f"in {self.features.name(worst)}; errors are up to {resolution:.1%} of a spread"
         is_weak = resolution > _WEAK or not varies.any() or np.any(moved > 0.5 * spread**2 + 1e-10)
-        status = FAIL if scores[worst] > threshold else INCONCLUSIVE if is_weak else PASS
-        return Measure(
-            f"{what}, in standard errors,", status, float(scores[worst]), threshold, note
-        )
+        score = float(scores[worst])
+        status = INCONCLUSIVE if is_weak else PASS
+        if score > threshold:
+            status = FAIL
+        return Measure(f"{what}, in standard errors,", status, score, threshold, note)
 
     def separated_start(self, visited: Array) -> Array:
         """Half the chains at each of two points far apart: on a lattice, cold and hot if it can."""
-        sampler, ends = self.sampler, [visited[0]]
+        sampler = self.sampler
+        ends = [visited[0]]
         for _ in range(2):
             gaps = np.linalg.norm((visited - ends[-1]).reshape(len(visited), -1), axis=1)
             ends.append(visited[gaps.argmax()])
-        for kind in ("cold", "hot") if sampler.is_lattice else ():
-            with contextlib.suppress(InputError):  # the action may have no value there
-                ends.append(sampler.model.start(sampler.request(1), kind).points()[0])
+        if sampler.is_lattice:
+            for kind in ("cold", "hot"):
+                with contextlib.suppress(InputError):  # the action may have no value there
+                    ends.append(sampler.model.start(sampler.request(1), kind).points()[0])
         return np.repeat(ends[-2:], self.chains // 2, axis=0)
 
     def run(self, visited: Array) -> list[Measure]:
@@ -157,11 +162,11 @@ class _Comparison:
         walk.warm_up(method, min(draws // 2, 50))
         for batch in walk.batches(method, draws // 2):
             latest = batch
-        self.features.calibrate(
-            self.features.raw(walk, latest), np.median(np.abs(walk.chains.points()).max(axis=-1))
-        )
+        raw = self.features.raw(walk, latest)
+        self.features.calibrate(raw, np.median(np.abs(walk.chains.points()).max(axis=-1)))
         early, late = (self.average(walk, walk.batches(method, draws // 2)) for _ in range(2))
-        means, spread = (early.means + late.means) / 2, late.spread
+        means = (early.means + late.means) / 2
+        spread = late.spread
         one, other = np.split(means, 2)
 
         # Each half of the chains must have settled, and must move about within its own range.
@@ -174,22 +179,26 @@ class _Comparison:
         if is_stuck or any(drift.status == FAIL for drift in drifts):
             note = f"the chains did not mix within {draws} trajectories: raise the effort"
             return [Measure(name, INCONCLUSIVE, note=note) for name in _NAMES]
-        measures = [self.judge(_NAMES[0], one - other, spread)]
 
         settled = walk.chains.points()
         halved = self.average(walk, walk.batches(method.halved(), draws))
-        measures.append(self.judge(_NAMES[1], halved.means - means, spread))
+        metropolis = self.metropolis(settled)
+        return [
+            self.judge(_NAMES[0], one - other, spread),
+            self.judge(_NAMES[1], halved.means - means, spread),
+            self.judge(_NAMES[2], metropolis.means - means, spread, metropolis.means.var(axis=0)),
+        ]
 
-        random_walk = HMC(
+    def metropolis(self, start: Array) -> _Averages:
+        """A random walk: one drift from fresh momenta, with no kick."""
+        method = HMC(
             integrator="leapfrog", steps=1, jitter=0.9, target_acceptance=0.3, mass="fixed"
         )
-        request = sampler.request(self.chains, _RANDOM_WALK, self.observables, random_walk)
-        walk = Walk(self.reference, request, settled)
-        tuned = walk.warm_up(random_walk, 60, forgiving=False)
-        stride = 10 if sampler.is_lattice else 4
-        metropolis = self.average(walk, walk.batches(tuned, stride * max(draws, 250)), stride)
-        moved = metropolis.means.var(axis=0)
-        return [*measures, self.judge(_NAMES[2], metropolis.means - means, spread, moved)]
+        request = self.sampler.request(self.chains, _RANDOM_WALK, self.observables, method)
+        walk = Walk(self.reference, request, start)
+        tuned = walk.warm_up(method, 60, forgiving=False)
+        stride = 10 if self.sampler.is_lattice else 4
+        return self.average(walk, walk.batches(tuned, stride * max(self.draws, 250)), stride)
 
 
 def check_observables(
@@ -198,8 +207,8 @@ def check_observables(
     """With `trusts_drift` the random walk keeps the drift, which may mark out the support."""
     small, note = sampler.shrunk(_FREEDOMS)
     # A user's observable may rely on the extents of the lattice.
-    measures = _Comparison(small, {} if note else observables, trusts_drift).run(
-        small.cropped(states)
-    )
-    last = measures.pop()
-    return [*measures, dataclasses.replace(last, note=last.note + (note and f"; all three {note}"))]
+    comparison = _Comparison(small, {} if note else observables, trusts_drift)
+    *others, last = comparison.run(small.cropped(states))
+    if note:
+        last = dataclasses.replace(last, note=f"{last.note}; all three {note}")
+    return [*others, last]

@@ -75,13 +75,25 @@ class Check:
         return self._worst.threshold
 
     def __str__(self) -> str:
-        return "\n".join(
-            _row(
-                f"{self.name if i == 0 else '':15}{measure.status.replace(FAIL, 'FAIL'):14}",
-                str(measure),
-            )
-            for i, measure in enumerate(self.measures)
-        )
+        lines = []
+        for i, measure in enumerate(self.measures):
+            name = self.name if i == 0 else ""
+            status = "FAIL" if measure.status == FAIL else measure.status
+            lines.append(_row(f"{name:15}{status:14}", str(measure)))
+        return "\n".join(lines)
+
+
+def _without_non_finite(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: None if isinstance(x, float) and not math.isfinite(x) else x
+        for key, x in values.items()
+    }
+
+
+def _summary(check: Check) -> dict[str, Any]:
+    worst = {key: getattr(check, key) for key in ("status", "passed", "figure", "threshold")}
+    measures = [_without_non_finite(dataclasses.asdict(measure)) for measure in check.measures]
+    return {**_without_non_finite(worst), "measures": measures}
 
 
 def _row(label: str, text: str) -> str:
@@ -129,25 +141,7 @@ class Report:
 
     def summary(self) -> dict[str, Any]:
         """Plain values, as JSON has them: a number that is not finite is None."""
-
-        def plain(values: dict[str, Any]) -> dict[str, Any]:
-            return {
-                k: None if isinstance(x, float) and not math.isfinite(x) else x
-                for k, x in values.items()
-            }
-
-        checks = {
-            name: {
-                **plain(
-                    {
-                        key: getattr(check, key)
-                        for key in ("status", "passed", "figure", "threshold")
-                    }
-                ),
-                "measures": [plain(dataclasses.asdict(measure)) for measure in check.measures],
-            }
-            for name, check in self.checks.items()
-        }
+        checks = {name: _summary(check) for name, check in self.checks.items()}
         return {"passed": self.passed, "declared": self.declared, "checks": checks}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -160,8 +154,12 @@ class Report:
         # Zero and infinity have no place on the axis, and go to its ends.
         residual = np.clip(data.residual, 1e-18, 1e3)
         is_within = data.residual <= data.threshold
-        labels = ("ΔH", "solver iterations", "field norm")
-        for panel, x, label in zip(panels, data[2:], labels, strict=True):
+        axes = {
+            "ΔH": data.delta_h,
+            "solver iterations": data.iterations,
+            "field norm": data.field_norm,
+        }
+        for panel, (label, x) in zip(panels, axes.items(), strict=True):
             panel.plot(x, data.threshold, "_", color="0.75", label="threshold")
             panel.plot(x[is_within], residual[is_within], ".", color="C0", label="within it")
             panel.plot(x[~is_within], residual[~is_within], "x", color="C3", label="beyond it")

@@ -13,7 +13,8 @@ from manifolds.tracing import Array
 
 # The return trip is repeated from a start moved by this much, to see how it amplifies an error.
 _NUDGE = 1e-10
-_ROUNDINGS, _COARSE_ROUNDINGS = 1000, 10
+_ROUNDINGS = 1000
+_COARSE_ROUNDINGS = 10
 # Where the nudge grows this large, growth is no longer linear and the level is not known.
 _SATURATED = 1e-3
 _ON_MANIFOLD = 1e-10
@@ -44,7 +45,8 @@ def _there_and_back(subject: Subject, q: Array, p: Array) -> tuple[Trip, Array, 
     # The others do not count, and a user's code should not have to cope with where they ended.
     q1, p1 = (np.where(per_state(hopeful, q), a, b) for a, b in ((there.q, q), (there.p, p)))
     back = subject.propose(q1, p1)
-    return there, q1, p1, back, np.where(back.failure == 0, largest(back.q - q, back.p - p), np.inf)
+    residual = np.where(back.failure == 0, largest(back.q - q, back.p - p), np.inf)
+    return there, q1, p1, back, residual
 
 
 def _growth(
@@ -72,7 +74,8 @@ def _growth(
 
 def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     there, q1, p1, back, residual = _there_and_back(subject, q, p)
-    hopeful, q_size, p_size = is_hopeful(there), largest(q, q1), largest(p, p1)
+    hopeful = is_hopeful(there)
+    q_size, p_size = largest(q, q1), largest(p, p1)
     size = np.maximum(q_size, p_size)
     with subject.solved_to():
         back = subject.propose(q1, p1) if subject.is_rough else back
@@ -82,11 +85,11 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
     moves = subject.steps * subject.sampler.moves.forces_per_step
     # A constraint with cancellations rounds more coarsely, which shows in the points' own distance.
     blur = largest(subject.manifold.distance(q)).max()
+    error_of_a_move = _ROUNDINGS * np.maximum(EPS * size, blur) + solver_error
+    distance_scale = np.maximum(q_size, max(1.0, 100 * blur / _ON_MANIFOLD))
     return _Returns(
         residual=residual,
-        threshold=(_ROUNDINGS * np.maximum(EPS * size, blur) + solver_error)
-        * growth
-        * np.sqrt(moves),
+        threshold=error_of_a_move * growth * np.sqrt(moves),
         amplification=size * growth * np.sqrt(moves),
         delta_h=there.delta_h,
         iterations=there.iterations,
@@ -94,8 +97,7 @@ def _round_trips(subject: Subject, q: Array, p: Array) -> _Returns:
         failed=there.failure != 0,
         hopeful=hopeful,
         chaotic=hopeful & (growth * _NUDGE > _SATURATED),
-        distance=largest(subject.manifold.distance(there.unprojected))
-        / np.maximum(q_size, max(1.0, 100 * blur / _ON_MANIFOLD)),
+        distance=largest(subject.manifold.distance(there.unprojected)) / distance_scale,
     )
 
 
@@ -108,7 +110,9 @@ class RoundTrips:
         self._all = _Returns(*map(np.concatenate, zip(*pieces, strict=True)))
         self._near_enough = _ON_MANIFOLD + _ROUNDINGS * subject.bench.rounding
         self._judged = self._all.hopeful & ~self._all.chaotic
-        self.residuals = Residuals(*(values[self._judged] for values in self._all[:5]))
+        self.residuals = Residuals._make(
+            getattr(self._all, name)[self._judged] for name in Residuals._fields
+        )
 
     def reversibility(self) -> Measure:
         what = "‖T(Tz) - z‖"
@@ -126,7 +130,8 @@ class RoundTrips:
         return Measure(what, INCONCLUSIVE, note=note)
 
     def constraint(self) -> Measure:
-        what, distances = "distance from the manifold", self._all.distance[self._all.hopeful]
+        what = "distance from the manifold"
+        distances = self._all.distance[self._all.hopeful]
         if not len(distances):
             return Measure(what, INCONCLUSIVE, note="every trajectory failed or diverged")
         return judged(
@@ -139,12 +144,15 @@ def against_tolerance(subject: Subject) -> list[Measure]:
     if not subject.is_rough:
         return []
     q, p = next(subject.starts(subject.sampler.affordable(0.03, 2, 64)))
-    usual, measures = _round_trips(subject, q, p), []
-    for tolerance in _TOLERANCES if subject.bench.tolerance else [EPS]:
+    usual = _round_trips(subject, q, p)
+    if subject.bench.tolerance:
+        cases = {f"at the solver tolerance {x:.0e},": x for x in _TOLERANCES}
+    else:
+        cases = {"in double precision,": EPS}
+    measures = []
+    for what, tolerance in cases.items():
         with subject.solved_to(tolerance):
             there, *_, residual = _there_and_back(subject, q, p)
-        what = f"at the solver tolerance {tolerance:.0e},"
-        what = what if subject.bench.tolerance else "in double precision,"
         counts = is_hopeful(there) & ~usual.chaotic
         thresholds = (_ROUNDINGS * EPS + tolerance) * usual.amplification
         measures.append(

@@ -13,7 +13,8 @@ from gaugehmc.checks.force import check_force
 from gaugehmc.checks.observables import check_observables
 from gaugehmc.checks.report import PASS, Check, Measure, Report
 from gaugehmc.checks.reversibility import RoundTrips, against_tolerance
-from gaugehmc.checks.subject import Sampler, Subject, Walk
+from gaugehmc.checks.sampler import Sampler, Walk
+from gaugehmc.checks.subject import Subject
 from gaugehmc.checks.volume import check_volume
 from gaugehmc.errors import InputError, finite_number, one_of
 from gaugehmc.jit import Device, open_device
@@ -21,6 +22,7 @@ from gaugehmc.sampler.hmc import Outcome
 from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Model, Observables, as_numbers, checked_arguments
+from gaugehmc.sampler.randomness import fresh_seed
 from manifolds.euclidean import describe_mass
 
 CHECKS = ("force", "reversibility", "volume", "energy", "constraint", "observables")
@@ -29,17 +31,21 @@ CHECKS = ("force", "reversibility", "volume", "energy", "constraint", "observabl
 def _declare(sampler: Sampler, seed: int) -> dict[str, str]:
     method: Any = sampler.method
     manifold, jitter = sampler.manifold, method.jitter
+    if isinstance(method.mass, Fourier):
+        mass = str(method.mass)
+    else:
+        mass = describe_mass(manifold.mass).replace("mass=", "")
+    steps = str(method.steps)
+    if sampler.varying:
+        steps += f", where {type(sampler.varying).__name__} varies their number"
     return {
         "target": f"{sampler.model}, with respect to the {manifold.measure} measure",
         "boundaries": sampler.model.boundaries,
         "momentum law": f"{manifold.momentum_law}, drawn afresh for each trajectory",
-        "mass": str(method.mass)
-        if isinstance(method.mass, Fourier)
-        else describe_mass(manifold.mass).replace("mass=", ""),
+        "mass": mass,
         "scheme": f"{method.scheme_name}, with the {manifold.drift_info.name} drift",
         "step size": f"{method.length / method.steps:.4g}",
-        "steps": f"{method.steps}"
-        + f", where {type(sampler.varying).__name__} varies their number" * bool(sampler.varying),
+        "steps": steps,
         "randomisation": f"the step size is uniform within {jitter:.0%}" if jitter else "none",
         "seed": str(seed),
     }
@@ -69,16 +75,13 @@ def verify(
     The other arguments are those of `sample`.
     """
     asked, observables, given_seed = checked_arguments(target, method, observables, seed)
-    seed = int(np.random.default_rng().integers(2**53)) if given_seed is None else given_seed
-    wanted = [
-        one_of("check", name, CHECKS) for name in ([checks] if isinstance(checks, str) else checks)
-    ]
+    seed = fresh_seed() if given_seed is None else given_seed
+    names = [checks] if isinstance(checks, str) else checks
+    wanted = [one_of("check", name, CHECKS) for name in names]
     if not wanted or finite_number("effort", effort) <= 0:
         raise InputError("verify needs at least one check, and a positive effort")
-    hmc = asked.with_fixed_steps()
-    sampler = Sampler(
-        target, hmc, open_device(device, threads), np.random.default_rng(seed), effort
-    )
+    rng = np.random.default_rng(seed)
+    sampler = Sampler(target, asked.with_fixed_steps(), open_device(device, threads), rng, effort)
     init = as_numbers(init, target.manifold)
     if init is None and not target.manifold.is_connected and not sampler.is_lattice:
         init = np.asarray(target.manifold.origin)
@@ -130,6 +133,5 @@ def verify(
         return [trips().reversibility(), *against_tolerance(subject)]
 
     found = {name: Check(name, tuple(measures(name))) for name in CHECKS if name in wanted}
-    return Report(
-        _declare(sampler, seed), found, trips().residuals if "reversibility" in found else None
-    )
+    residuals = trips().residuals if "reversibility" in found else None
+    return Report(_declare(sampler, seed), found, residuals)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from gaugehmc.checks.report import INCONCLUSIVE, Measure, judged
-from gaugehmc.checks.subject import Subject, Walk, counted, is_hopeful
+from gaugehmc.checks.sampler import Walk
+from gaugehmc.checks.subject import Subject, counted, is_hopeful
 from manifolds.tracing import Array
 
 MAX_FREEDOMS = 1024
@@ -20,9 +21,8 @@ _OFFSETS = np.array([2.0, -2.0, 1.0, -1.0])
 def _displacements(basis: Array) -> Array:
     """Each vector of a basis (site, i, …) as a whole state that is zero at the other sites."""
     sites, dimension, *shape = basis.shape
-    return np.einsum("st,si...->sit...", np.eye(sites), basis).reshape(
-        sites * dimension, sites, *shape
-    )
+    states = np.einsum("st,si...->sit...", np.eye(sites), basis)
+    return states.reshape(sites * dimension, sites, *shape)
 
 
 def _coefficients(basis: Array, states: Array) -> Array:
@@ -44,7 +44,8 @@ def log_determinant(
     if not is_hopeful(centre)[0]:
         return np.nan, np.nan
     # The step size is the best guess at the scale on which the position matters.
-    q_step, p_step = _STEP * min(abs(dt) * 10, max(abs(dt), 1.0)), _STEP
+    q_step = _STEP * min(abs(dt) * 10, max(abs(dt), 1.0))
+    p_step = _STEP
     frame, end_frame = subject.manifold.frame(q), subject.manifold.frame(centre.q[0])
     dq, dp = q_step * _displacements(frame.positions), p_step * _displacements(frame.momenta)
     dq, dp = np.concatenate([dq, 0 * dq]), np.concatenate([0 * dp, dp])
@@ -54,13 +55,11 @@ def log_determinant(
         if not is_hopeful(trip).all():
             return np.nan, np.nan
         positions = _coefficients(end_frame.positions, trip.q - centre.q) / q_step
-        ends.append(
-            np.hstack([positions, _coefficients(end_frame.momenta, trip.p - centre.p) / p_step])
-        )
+        momenta = _coefficients(end_frame.momenta, trip.p - centre.p) / p_step
+        ends.append(np.hstack([positions, momenta]))
     coarse, fine = (ends[0] - ends[1]) / 4, (ends[2] - ends[3]) / 2
-    extrapolated, plain = (
-        np.linalg.slogdet(matrix)[1] for matrix in ((4 * fine - coarse) / 3, fine)
-    )
+    plain = np.linalg.slogdet(fine).logabsdet
+    extrapolated = np.linalg.slogdet((4 * fine - coarse) / 3).logabsdet
     return float(extrapolated - centre.log_jacobian[0]), float(abs(extrapolated - plain))
 
 
@@ -77,7 +76,8 @@ def _on_small_lattice(subject: Subject) -> tuple[Subject, str]:
 
 def check_volume(subject: Subject) -> Measure:
     subject, where = _on_small_lattice(subject)
-    what, freedoms = "|log det DT|", subject.sampler.model.degrees_of_freedom
+    what = "|log det DT|"
+    freedoms = subject.sampler.model.degrees_of_freedom
     if freedoms > MAX_FREEDOMS:
         return Measure(
             what, INCONCLUSIVE, note=f"not measured beyond {MAX_FREEDOMS} degrees of freedom"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gaugehmc.analysis.diagnostics import listed
 from gaugehmc.analysis.estimates import MIN_DRAWS, estimate
 from manifolds.tracing import Array
 
@@ -42,12 +43,11 @@ def coordinates(parameters: Mapping[str, Array]) -> dict[str, Array]:
         index = np.unravel_index(i, parameters[name].shape[2:])
         values = parameters[name][(..., *index)]
         label = name + (f"[{', '.join(map(str, index))}]" if index else "")
-        is_complex = values.dtype.kind == "c"
-        found |= (
-            {f"Re {label}": values.real, f"Im {label}": values.imag}
-            if is_complex
-            else {label: values}
-        )
+        if values.dtype.kind == "c":
+            found[f"Re {label}"] = values.real
+            found[f"Im {label}"] = values.imag
+        else:
+            found[label] = values
     return found
 
 
@@ -55,7 +55,8 @@ def coordinates(parameters: Mapping[str, Array]) -> dict[str, Array]:
 def convergence(values: Array) -> Convergence:
     from arviz_stats.base import array_stats
 
-    mean, error = (x := estimate(values)).mean, x.error
+    average = estimate(values)
+    mean, error = average.mean, average.error
     spread = float(values.std()) if values.size else math.nan
     # What varies only by rounding is a constant of the space.
     if values.shape[1] < MIN_DRAWS or not spread > 1e-14 * max(abs(mean), 1e-100):
@@ -63,28 +64,22 @@ def convergence(values: Array) -> Convergence:
     # ArviZ wants two chains, though it goes on to halve them.
     chains = values if len(values) > 1 else values[:, : values.shape[1] // 2 * 2].reshape(2, -1)
     scaled = (chains - mean) / spread
-    with np.errstate(all="ignore"):
-        bulk, tail = (
-            array_stats.ess(scaled, method="bulk"),
-            array_stats.ess(scaled, method="tail", prob=(0.05, 0.95)),
-        )
-        return Convergence(
-            mean, error, spread, float(array_stats.rhat(chains)), float(bulk), float(tail)
-        )
+    bulk = array_stats.ess(scaled, method="bulk")
+    tail = array_stats.ess(scaled, method="tail", prob=(0.05, 0.95))
+    r_hat = array_stats.rhat(chains)
+    return Convergence(mean, error, spread, float(r_hat), float(bulk), float(tail))
 
 
+@np.errstate(all="ignore")
 def e_bfmi(energy: Array) -> Array:
     """For each chain: how far a fresh momentum moves the energy, beside the energy's spread."""
-    with np.errstate(all="ignore"):
-        return np.sum(np.diff(energy) ** 2, axis=1) / np.sum(
-            (energy - energy.mean(axis=1, keepdims=True)) ** 2, axis=1
-        )
+    from arviz_stats.base import array_stats
+
+    return array_stats.bfmi(energy)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (
-        len(names) > _MOST_NAMES
-    )
+    return listed(names, _MOST_NAMES)
 
 
 def of_coordinates(table: Mapping[str, Convergence], chains: int) -> Iterator[str]:
@@ -110,13 +105,14 @@ def of_coordinates(table: Mapping[str, Convergence], chains: int) -> Iterator[st
 
 def _is_at_a_limit(values: Array) -> bool:
     """Whether the draws overflow, underflow, or crowd into the last numbers before a bound."""
-    sizes, distinct = np.abs(values[values != 0]), np.unique(values)
+    sizes = np.abs(values[values != 0])
     if not np.all((sizes > 1e-300) & (sizes < 1e300)):
         return True
-    ends = [distinct[:2], distinct[-2:]] if len(distinct) > 100 else []
-    return (
-        any(b - a <= 2 * np.spacing(abs(b)) for a, b in ends) and values.std() > 1e-6 * sizes.max()
-    )
+    distinct = np.unique(values)
+    if len(distinct) <= 100:
+        return False
+    is_crowded = any(b - a <= 2 * np.spacing(abs(b)) for a, b in (distinct[:2], distinct[-2:]))
+    return is_crowded and values.std() > 1e-6 * sizes.max()
 
 
 @np.errstate(all="ignore")

@@ -24,6 +24,12 @@ _FEW_CHANGES = 5
 _LEAST_CHARGES = 10
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    """'a, b and 3 more'"""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
 def of_acceptance(stats: Mapping[str, Array]) -> Iterator[str]:
     accepted = stats["accepted"]
     # Among many short chains, one is unlucky.
@@ -53,14 +59,16 @@ def of_fermion_solves(
             "were rejected, which keeps the chain from the lowest eigenvalues: raise max_iterations"
         )
     for term in terms:
-        if None not in term.get("spectrum_seen", [None]):
-            (lowest, highest), (least, most) = term["spectrum"], term["spectrum_seen"]
-            if least < lowest or most > highest:
-                yield (
-                    f"the spectrum of {term['name']} reached from {least:.3g} to {most:.3g}, and "
-                    f"its force is accurate from {lowest:.3g} to {highest:.3g}. The chain is still "
-                    "exact, but a wider spectrum may be accepted more often"
-                )
+        least, most = term.get("spectrum_seen", (None, None))
+        if least is None or most is None:
+            continue
+        lowest, highest = term["spectrum"]
+        if least < lowest or most > highest:
+            yield (
+                f"the spectrum of {term['name']} reached from {least:.3g} to {most:.3g}, and "
+                f"its force is accurate from {lowest:.3g} to {highest:.3g}. The chain is still "
+                "exact, but a wider spectrum may be accepted more often"
+            )
 
 
 def of_divergences(stats: Mapping[str, Array]) -> Iterator[str]:
@@ -77,9 +85,8 @@ def of_length(series: Mapping[str, Array], estimates: Mapping[str, Estimate]) ->
 
     names = [name for name, e in estimates.items() if not (e.ess >= _MIN_ESS or is_constant(name))]
     if names:
-        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
         yield (
-            f"the run is too short for the error of {', '.join(names[:_MOST_NAMES])}{more}, which "
+            f"the run is too short for the error of {listed(names, _MOST_NAMES)}, which "
             f"is not reliable with under {_MIN_ESS} independent draws"
         )
 

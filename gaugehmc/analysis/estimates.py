@@ -71,7 +71,6 @@ def autocorrelation(series: Array) -> Array:
     """ρ(t) of each chain of (chains, draws), averaged."""
     from arviz_stats.base import array_stats
 
-    covariance = array_stats.autocov((series - series.mean()) / np.ptp(series), axis=-1).mean(
-        axis=0
-    )
+    scaled = (series - series.mean()) / np.ptp(series)
+    covariance = array_stats.autocov(scaled, axis=-1).mean(axis=0)
     return covariance / covariance[0]

@@ -129,7 +129,7 @@ class Stiefel(Embedded):
         self.shape = (self.n, self.k)
         self.dimension = self.n * self.k - self.k * (self.k + 1) // 2
         self.is_connected = self.k < self.n
-        self._choose(drift, rescaling_is_exact=k == 1 or n == k <= 3)
+        self._choose(drift, rescaling_is_exact=self.k == 1 or self.n == self.k <= 3)
 
     def __repr__(self) -> str:
         return self._describe(self.n, self.k)

@@ -211,3 +211,9 @@ def test_rattle_without_the_reverse_check_is_biased_on_the_torus():
 def test_sample_refuses_a_drift_that_is_known_to_be_biased(space):
     with pytest.raises(gh.InputError, match="allow_bias"):
         gh.sample(gh.Target(space, lambda q: 0.0), draws=1, init=space.origin)
+
+
+def test_a_biased_drift_is_refused_when_the_sizes_are_numpy_integers():
+    space = Stiefel(*np.array([5, 2]), "project-rescale")
+    with pytest.raises(gh.InputError, match="allow_bias"):
+        gh.sample(gh.Target(space, lambda q: 0.0), draws=1)

@@ -137,6 +137,8 @@ def test_gradient_of_a_determinant_is_the_cofactors(rng):
     "function",
     [
         np.sort,
+        lambda a: np.sort(a, axis=None),
+        lambda a: np.diff(a > 0) * 1.0 + np.diff(a < 0),
         lambda a: np.sort(a, axis=0) + np.cross(a, a[::-1]) + np.cross([1, 2, 3], a),
         lambda a: np.maximum.reduce(a) + np.add.reduce(a, axis=1) + np.multiply.outer(a, a[0]),
         lambda a: np.linalg.norm(a, 1, axis=0) + np.linalg.norm(a[0], np.inf) + np.vecdot(a, a),

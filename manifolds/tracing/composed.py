@@ -104,8 +104,9 @@ def _diff(a: Array, n: int = 1, axis: int = -1, **ends: Any) -> Array:
     if ends:
         return operations.on_entries(np.diff, (a, n, axis), ends)
     before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    difference = np.not_equal if a.dtype == bool else np.subtract
     for _ in range(n):
-        a = a[(*before, slice(1, None))] - a[(*before, slice(-1))]
+        a = difference(a[(*before, slice(1, None))], a[(*before, slice(-1))])
     return a
 
 
@@ -115,7 +116,9 @@ def _take(a: Array, indices: Any, axis: Any = None) -> Array:
     return a[(slice(None),) * normalize_axis_index(axis, a.ndim) + (np.asarray(indices, int),)]
 
 
-def _sort(a: Array, axis: int = -1) -> Array:
+def _sort(a: Array, axis: int | None = -1) -> Array:
+    if axis is None:
+        a, axis = np.ravel(a), 0
     entries = list(np.moveaxis(a, axis, 0))
     if len(entries) > MAX_UNROLLED_ROWS:
         raise TraceError(f"sort is traced up to {MAX_UNROLLED_ROWS} entries: give value_and_grad")

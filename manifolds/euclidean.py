@@ -22,6 +22,11 @@ class Mass(NamedTuple):
 
     @staticmethod
     def of(matrix: Array) -> Mass:
+        if matrix.ndim > 2 or len(set(matrix.shape)) > 1:
+            raise ValueError(
+                "the mass must be a number, a diagonal or a square matrix, "
+                f"not of shape {matrix.shape}"
+            )
         if not np.isfinite(matrix).all():
             raise ValueError("the mass must be finite")
         if matrix.ndim == 2:

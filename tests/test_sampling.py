@@ -217,6 +217,8 @@ def test_bad_requests_are_refused_before_sampling(options, cause):
         (lambda: gh.HMC(persistence=1), "persistence"),
         (lambda: gh.HMC(mass="dence"), "did you mean 'dense'"),
         (lambda: gh.HMC(mass=[1, -1]), "positive"),
+        (lambda: gh.HMC(mass=np.ones((2, 3))), "square matrix"),
+        (lambda: gh.HMC(mass=np.ones((1, 1, 1))), "square matrix"),
         (lambda: gh.NUTS(max_depth=40), "max_depth"),
         (lambda: gh.NUTS(target_acceptance=1), "between 0 and 1"),
         (lambda: gh.NUTS(integrator=lambda q, p: (q, p)), "need HMC"),

@@ -40,9 +40,8 @@ def test_what_is_given_is_used_as_given():
     assert given_steps.stats["accepted"].mean() == pytest.approx(0.65, abs=0.06)
     given_step = run(gh.HMC(step_size=0.01, jitter=0))
     assert given_step.method.length == pytest.approx(0.15, rel=0.2)
-    assert (
-        given_step.stats["force_evaluations"] == np.ceil(100 * given_step.method.length - 1e-9) + 1
-    ).all()
+    steps = np.ceil(100 * given_step.method.length - 1e-9)
+    assert (given_step.stats["force_evaluations"] == steps + 1).all()
     tree = run(gh.NUTS(step_size=0.03)).stats
     np.testing.assert_allclose(tree["length"], 0.03 * (tree["force_evaluations"] - 1))
 

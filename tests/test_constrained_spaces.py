@@ -48,16 +48,15 @@ def test_embedded_drifts_solve_the_geodesic_equation(space, rng):
         x, v = state.reshape(2, space.n, -1)
         return np.ravel([v, -x @ (v.T @ v)])
 
-    end = scipy.integrate.solve_ivp(motion, (0, 1.3), np.ravel([q, p]), rtol=1e-12, atol=1e-12).y[
-        :, -1
-    ]
-    np.testing.assert_allclose(np.ravel(space.drift(q, p, 1.3)[:2]), end, atol=1e-9)
+    path = scipy.integrate.solve_ivp(motion, (0, 1.3), np.ravel([q, p]), rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(np.ravel(space.drift(q, p, 1.3)[:2]), path.y[:, -1], atol=1e-9)
     np.testing.assert_allclose(space.drift(q, 0 * p, 1.0).q, q, atol=1e-15)
 
 
 @pytest.mark.parametrize("group", [SO(2), SO(5), U(1), U(4)], ids=repr)
 def test_orthogonal_and_unitary_momenta_have_energy_minus_trace_of_the_square(group, rng):
-    normals, (q, _) = rng.normal(size=group.dimension), phase_point(group, rng)
+    normals = rng.normal(size=group.dimension)
+    q, _ = phase_point(group, rng)
     p = group.momentum(q, normals)
     assert -np.trace(p @ p).real == pytest.approx(normals @ normals / 2)
     assert group.kinetic_energy(q, p) == pytest.approx(normals @ normals / 2)
@@ -80,11 +79,7 @@ def test_frames_are_canonical(space, rng):
 
 def short_run(space, device):
     def potential(q):
-        return (
-            np.sum(np.cos(3 * space.from_user(q).real))
-            if space is not MIXED
-            else mixed_potential(q)
-        )
+        return mixed_potential(q) if space is MIXED else np.sum(np.cos(3 * q.real))
 
     method = gh.HMC(integrator="omf2", steps=2, length=0.5)
     options = {"draws": 6, "warmup": 0, "chains": 5, "seed": 2, "method": method}
@@ -175,11 +170,8 @@ def cos_phi(run):
 )
 def test_surface_measure_of_the_torus_for_any_mass(mass):
     space = Implicit(torus, [1.5, 0, 0], measure="surface", mass=mass)
-    assert_agrees(
-        cos_phi(gh.sample(gh.Target(space, lambda q: 0.0), draws=20_000, chains=16, seed=1)),
-        0.25,
-        3e-3,
-    )
+    run = gh.sample(gh.Target(space, lambda q: 0.0), draws=20_000, chains=16, seed=1)
+    assert_agrees(cos_phi(run), 0.25, 3e-3)
 
 
 @pytest.mark.parametrize(
@@ -204,9 +196,8 @@ def test_failed_solves_reject_their_own_chain_and_are_counted_by_kind():
     assert all(
         counts[kind.name.lower()] == np.sum(failure == kind) > 0 for kind in list(Failure)[:3]
     )
-    assert not (run.stats["accepted"] | run.stats["non_finite"] | run.stats["divergent"])[
-        failure > 0
-    ].any()
+    for name in ("accepted", "non_finite", "divergent"):
+        assert not run.stats[name][failure > 0].any()
     assert not np.diff(run.draws, axis=1)[failure[:, 1:] > 0].any()
     assert not (failure > 0).all(axis=0).any()
     assert "wrong return" in str(run)
@@ -295,11 +286,9 @@ def test_a_product_samples_its_parts_and_shows_them_by_name(tmp_path):
     run = gh.sample(
         target, draws=8000, chains=8, seed=1, init=init, observables=observables, out=tmp_path
     )
-    assert (run.draws.shape, run.draws["link"].shape, run.final.axis.shape) == (
-        (8, 8000),
-        (8, 8000, 2, 2),
-        (8, 3),
-    )
+    assert run.draws.shape == (8, 8000)
+    assert run.draws["link"].shape == (8, 8000, 2, 2)
+    assert run.final.axis.shape == (8, 3)
     assert_agrees(gh.estimate(run.draws["scale"][..., 0]), 0.8000908040, 0.015)
     assert_agrees(run.estimate("trace"), 1.0, 0.01)
     assert_agrees(run.estimate(lambda q: q.axis[2]), 0.8000908040, 2e-3)

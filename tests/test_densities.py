@@ -31,7 +31,11 @@ DENSITIES = {}
 
 
 def density(size):
-    return lambda function: DENSITIES.setdefault(function.__name__, (function, size))[0]
+    def register(function):
+        DENSITIES[function.__name__] = (function, size)
+        return function
+
+    return register
 
 
 @density(5)

@@ -15,9 +15,8 @@ def test_errors_of_the_scales_cover_the_truth_two_times_in_three(name, truth, rn
     times = np.linspace(0, 2.5, 26)
     curves = (0.1 + 0.01 * autoregressive(rng, 0.6, 500, 1, 300)[..., None]) * times**2
     results = [gh.estimate(scale_series(name, times, x, 0.3)) for x in curves]
-    assert np.mean([abs(r.mean - truth) < r.error for r in results]) == pytest.approx(
-        0.683, abs=0.07
-    )
+    coverage = np.mean([abs(r.mean - truth) < r.error for r in results])
+    assert coverage == pytest.approx(0.683, abs=0.07)
     assert np.mean([r.tau_int for r in results]) == pytest.approx(2.0, rel=0.15)
 
 

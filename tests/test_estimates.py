@@ -10,7 +10,8 @@ import gaugehmc as gh
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.9])
 def test_autocorrelation_time_of_a_known_process(rho, rng):
-    result, tau = gh.estimate(autoregressive(rng, rho, 4, 100_000)), (1 + rho) / (2 * (1 - rho))
+    result = gh.estimate(autoregressive(rng, rho, 4, 100_000))
+    tau = (1 + rho) / (2 * (1 - rho))
     assert result.tau_int == pytest.approx(tau, rel=0.06)
     assert result.ess == pytest.approx(400_000 / (2 * tau), rel=0.06)
     assert result.error == pytest.approx(np.sqrt(2 * tau / 400_000), rel=0.04)

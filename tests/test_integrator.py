@@ -57,7 +57,7 @@ def test_the_proposal_with_its_flip_is_its_own_inverse_in_rational_arithmetic():
     assert isinstance(q[0], Fraction)
 
 
-def test_one_step_fixtures():
+def test_one_step_gives_the_values_worked_out_by_hand():
     end = leapfrog(1.0, -0.5, 0.2)
     assert end == pytest.approx((0.88, -0.688), abs=1e-15)
     assert energy(*end) - energy(1.0, -0.5) == pytest.approx(-0.001128, abs=1e-15)

@@ -116,10 +116,8 @@ def test_a_force_that_is_not_finite_on_the_way_rejects_though_the_end_is_fine():
 
 @pytest.mark.parametrize("device", ["cpu", "numpy"])
 def test_a_state_that_overflows_is_rejected_even_if_the_energy_does_not_see_it(device):
-    target, method = (
-        gh.Target(Euclidean(1, mass=1e-100), lambda q: 0.0),
-        gh.HMC(steps=1, length=1e300),
-    )
+    target = gh.Target(Euclidean(1, mass=1e-100), lambda q: 0.0)
+    method = gh.HMC(steps=1, length=1e300)
     run = gh.sample(target, draws=5, warmup=0, init=[1.5], method=method, device=device)
     assert run.stats["non_finite"].all()
     assert (run.draws == 1.5).all()
@@ -161,10 +159,9 @@ def test_random_length_cures_a_resonance():
 def test_a_captured_array_is_read_anew_for_each_run():
     centre = np.zeros(1)
     target = gh.Target(Euclidean(1), lambda q: np.sum((q - centre) ** 2) / 2)
-    for centre[0] in (0.0, 30.0):
-        assert gh.sample(target, draws=500, seed=1).draws.mean() == pytest.approx(
-            centre[0], abs=0.5
-        )
+    for value in (0.0, 30.0):
+        centre[0] = value
+        assert gh.sample(target, draws=500, seed=1).draws.mean() == pytest.approx(value, abs=0.5)
 
 
 def test_an_observable_that_cannot_be_traced_is_run_in_python():

@@ -108,9 +108,9 @@ def test_the_table_and_arviz_agree():
     scale, row = tree.posterior["scale"].values, run.convergence["scale"]
     assert row.r_hat == pytest.approx(array_stats.rhat(scale))
     assert row.ess_bulk == pytest.approx(array_stats.ess(scale, method="bulk"))
-    assert run.summary()["e_bfmi"] == pytest.approx(
-        np.median(array_stats.bfmi(run.stats["energy"]))
-    )
+    energy = run.stats["energy"]
+    e_bfmi = np.mean(np.diff(energy) ** 2, axis=1) / energy.var(axis=1, ddof=1)
+    assert run.summary()["e_bfmi"] == pytest.approx(np.median(e_bfmi))
     json.dumps(run.summary(), allow_nan=False)
 
 

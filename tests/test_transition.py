@@ -11,6 +11,12 @@ from manifolds.tracing import Data, repeat, sum_over
 
 FIXED = {"hmc": gh.HMC(steps=4, length=1.3), "nuts": gh.NUTS(step_size=0.5, max_depth=3)}
 SCALES = np.array([0.1, 3.0])
+TRACED_OR_GIVEN = pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
+FIXED_OR_PERSISTENT = pytest.mark.parametrize(
+    "method",
+    [*FIXED.values(), gh.HMC(steps=2, length=0.5, persistence=0.9)],
+    ids=[*FIXED, "persistent"],
+)
 
 
 def normal(q):
@@ -33,7 +39,7 @@ def walk(transition, q, calls):
     return np.stack([q := transition(q)[0] for _ in range(calls)], axis=1)
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
+@TRACED_OR_GIVEN
 @pytest.mark.parametrize("method", [gh.HMC(), gh.NUTS()], ids=["hmc", "nuts"])
 def test_it_tunes_then_stays_frozen_and_has_the_exact_moments(method, is_traced):
     transition = gh.Transition(target_of(scaled, is_traced), method, seed=1, warmup=100)
@@ -51,12 +57,8 @@ def test_it_tunes_then_stays_frozen_and_has_the_exact_moments(method, is_traced)
         assert_agrees(gh.estimate(own**2), 1, 0.05)
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
-@pytest.mark.parametrize(
-    "method",
-    [*FIXED.values(), gh.HMC(steps=2, length=0.5, persistence=0.9)],
-    ids=[*FIXED, "persistent"],
-)
+@TRACED_OR_GIVEN
+@FIXED_OR_PERSISTENT
 def test_a_loop_gives_the_chain_and_the_stats_of_sample(method, is_traced):
     target, q = target_of(normal, is_traced, Positive(2)), np.ones((3, 2))
     run = gh.sample(target, draws=6, warmup=0, chains=3, seed=5, method=method, init=q)
@@ -86,7 +88,7 @@ def test_one_point_comes_back_as_one_and_many_as_many(space, q):
         np.testing.assert_allclose(many[0], one, rtol=1e-13)
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
+@TRACED_OR_GIVEN
 @pytest.mark.parametrize("method", FIXED)
 def test_cupy_parts_come_back_as_cupy_parts(method, is_traced, cp):
     def function(q):
@@ -161,7 +163,7 @@ def test_a_potential_is_compiled_again_once_it_has_stopped_changing(monkeypatch)
     target = gh.Target(Euclidean(1), lambda q: (q - centre) @ (q - centre))
     transition, q = gh.Transition(target, gh.HMC(steps=1, length=0.5), seed=1), np.zeros(1)
     for call in range(105):
-        centre += call in (1, 2, 3)
+        centre[0] = min(call, 3)
         q, stats = transition(q)
     assert compiled == [0, 103, 104]
     assert stats["potential"] == pytest.approx((q[0] - 3) ** 2)
@@ -177,7 +179,7 @@ def test_a_traced_potential_that_changes_still_takes_and_gives_cupy_arrays(cp):
         centre += 1
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
+@TRACED_OR_GIVEN
 def test_a_constraint_that_has_changed_is_refused(is_traced):
     radius = np.ones(())
     circle = Implicit(lambda q: q @ q - radius**2, [1.0, 0.0], measure="surface")
@@ -188,12 +190,8 @@ def test_a_constraint_that_has_changed_is_refused(is_traced):
         transition(q)
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
-@pytest.mark.parametrize(
-    "method",
-    [*FIXED.values(), gh.HMC(steps=2, length=0.5, persistence=0.9)],
-    ids=[*FIXED, "persistent"],
-)
+@TRACED_OR_GIVEN
+@FIXED_OR_PERSISTENT
 def test_a_point_that_the_caller_has_overwritten_keeps_nothing_of_the_old_one(method, is_traced):
     ends = []
     for start in (1.0, -2.0):
@@ -206,7 +204,7 @@ def test_a_point_that_the_caller_has_overwritten_keeps_nothing_of_the_old_one(me
     np.testing.assert_equal(*ends)
 
 
-@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "given"])
+@TRACED_OR_GIVEN
 def test_the_number_of_chains_may_change_once_tuning_is_over(is_traced):
     first, second = (
         gh.Transition(target_of(normal, is_traced), gh.HMC(steps=2), seed=1, warmup=3)
@@ -214,7 +212,8 @@ def test_the_number_of_chains_may_change_once_tuning_is_over(is_traced):
     )
     q = np.ones((4, 2))
     for _ in range(3):
-        first(q), second(q)
+        first(q)
+        second(q)
         if second.is_tuning:
             with pytest.raises(gh.InputError, match="tuning on 4 chains"):
                 second(q[0])

@@ -108,13 +108,8 @@ def test_a_map_of_q_and_p_alone():
     method = gh.HMC(integrator=rotation)
     assert gh.verify(WELL, method, seed=1).passed
     normal = gh.Target(Euclidean(1), lambda q: q[0] ** 2 / 2)
-    assert_agrees(
-        gh.sample(normal, draws=500, warmup=10, chains=8, seed=1, method=method).estimate(
-            "potential"
-        ),
-        0.5,
-        0.03,
-    )
+    run = gh.sample(normal, draws=500, warmup=10, chains=8, seed=1, method=method)
+    assert_agrees(run.estimate("potential"), 0.5, 0.03)
 
 
 def normal_with_gradient(gradient):
@@ -136,11 +131,8 @@ def test_a_wrong_force_fails_force_and_still_samples_the_right_distribution():
     report = gh.verify(target, LEAPFROG, seed=1)
     assert report["force"].passed is False
     assert all(report[name].passed for name in (*MAP_CHECKS, "observables")), report
-    assert_agrees(
-        gh.sample(target, draws=2000, chains=64, seed=1, method=LEAPFROG).estimate("potential"),
-        1.0,
-        0.006,
-    )
+    run = gh.sample(target, draws=2000, chains=64, seed=1, method=LEAPFROG)
+    assert_agrees(run.estimate("potential"), 1.0, 0.006)
 
 
 def test_a_force_that_is_wrong_only_far_out_fails_at_large_points():
@@ -212,14 +204,13 @@ def test_a_correct_drift_that_cannot_be_traced_runs_in_python():
 @pytest.mark.parametrize("reports_it", [True, False])
 def test_a_reversible_drift_must_report_its_jacobian(reports_it):
     def stretch(q, p, dt):
-        return Drift(q * np.exp(dt * p), p, log_jacobian=dt * p[0] * reports_it)
+        return Drift(q * np.exp(dt * p), p, log_jacobian=dt * p[0] if reports_it else 0.0)
 
     target = gh.Target(Euclidean(1, drift=stretch), lambda q: (q[0] - 2) ** 2 * 8)
     method = gh.HMC(integrator="leapfrog", steps=2, length=0.2)
     report = gh.verify(target, method, seed=1, init=[2.0], checks=[*MAP_CHECKS, "observables"])
-    assert [check.passed for check in report.checks.values()] == [True, reports_it, reports_it], (
-        report
-    )
+    passed = [check.passed for check in report.checks.values()]
+    assert passed == [True, reports_it, reports_it], report
     if not reports_it:
         with pytest.raises(gh.InputError, match="not volume preserving"):
             gh.sample(target, draws=1, init=[2.0], seed=1, method=method)
@@ -251,11 +242,9 @@ def test_modes_that_no_trajectory_joins_fail_separated_starts():
 
 def test_checks_without_power_are_inconclusive_and_do_not_fail():
     crawling = gh.verify(WELL, gh.HMC(steps=1, length=1e-3), seed=1)
-    assert (crawling["observables"].status, crawling["observables"].passed, crawling.passed) == (
-        "inconclusive",
-        None,
-        True,
-    )
+    assert crawling["observables"].status == "inconclusive"
+    assert crawling["observables"].passed is None
+    assert crawling.passed is True
     exploding = gh.verify(WELL, gh.HMC(integrator="leapfrog", steps=20, length=100), seed=1)
     assert exploding.passed
     assert exploding["reversibility"].status == exploding["energy"].status == "inconclusive"
@@ -394,11 +383,11 @@ def test_the_report_declares_the_sampler_counts_failures_apart_and_plots(tmp_pat
     report = gh.verify(*CORRECT["torus"], seed=1, checks=["reversibility", "energy"])
     declared = report.summary()["declared"]
     assert {"target", "momentum law", "mass", "scheme", "boundaries"} <= set(declared)
-    assert (declared["step size"], declared["steps"], declared["randomisation"]) == (
+    assert [declared[key] for key in ("step size", "steps", "randomisation")] == [
         "0.5",
         "1",
         "none",
-    )
+    ]
     assert json.loads(json.dumps(report.summary()))["checks"]["energy"]["passed"] is True
     assert all(
         "rejected by a solver" in check.measures[-1].note for check in report.checks.values()
@@ -407,9 +396,8 @@ def test_the_report_declares_the_sampler_counts_failures_apart_and_plots(tmp_pat
     panels = report.plot(tmp_path / "residuals.svg").axes
     assert [panel.get_xlabel() for panel in panels] == ["ΔH", "solver iterations", "field norm"]
     assert panels[1].lines[1].get_xdata().min() >= 2
-    assert str(gh.verify(*CORRECT["torus"], seed=1, checks=["reversibility", "energy"])) == str(
-        report
-    )
+    again = gh.verify(*CORRECT["torus"], seed=1, checks=["reversibility", "energy"])
+    assert str(again) == str(report)
 
 
 @pytest.mark.parametrize(

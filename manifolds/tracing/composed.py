@@ -23,28 +23,34 @@ def _peak(a: Array, axis: Any) -> Array:
 
 
 def _as_array(a: Any) -> Array:
-    is_traced = isinstance(a, list | tuple) and any(isinstance(x, Tracer) for x in a)
-    return np.stack(a) if is_traced else a if isinstance(a, Tracer) else np.asarray(a)
+    if isinstance(a, list | tuple) and any(isinstance(x, Tracer) for x in a):
+        return np.stack(a)
+    return a if isinstance(a, Tracer) else np.asarray(a)
 
 
 def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
     """log Σ b·exp(a). SciPy's function of this name cannot be traced."""
-    a = _as_array(a) if b is None else np.where(_as_array(b) == 0, -np.inf, _as_array(a))
+    a = _as_array(a)
+    if b is not None:
+        b = _as_array(b)
+        a = np.where(b == 0, -np.inf, a)
     peak = _peak(a, axis)
-    terms = np.exp(a - peak) if b is None else np.exp(a - peak) * _as_array(b)
+    terms = np.exp(a - peak) if b is None else np.exp(a - peak) * b
     result = peak + np.log(np.sum(terms, axis=axis, keepdims=True))
     return result if keepdims else np.squeeze(result, axis)[()]
 
 
 def log_softmax(x: Array, axis: Any = None) -> Array:
     """The logarithm of `softmax`."""
-    shifted = _as_array(x) - _peak(_as_array(x), axis)
+    x = _as_array(x)
+    shifted = x - _peak(x, axis)
     return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
 
 
 def softmax(x: Array, axis: Any = None) -> Array:
     """exp(x)/Σ exp(x). SciPy's function of this name cannot be traced."""
-    weights = np.exp(_as_array(x) - _peak(_as_array(x), axis))
+    x = _as_array(x)
+    weights = np.exp(x - _peak(x, axis))
     return weights / np.sum(weights, axis=axis, keepdims=True)
 
 
@@ -98,8 +104,9 @@ def _diff(a: Array, n: int = 1, axis: int = -1, **ends: Any) -> Array:
     if ends:
         return operations.on_entries(np.diff, (a, n, axis), ends)
     before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    difference = np.not_equal if a.dtype == bool else np.subtract
     for _ in range(n):
-        a = a[(*before, slice(1, None))] - a[(*before, slice(-1))]
+        a = difference(a[(*before, slice(1, None))], a[(*before, slice(-1))])
     return a
 
 
@@ -109,7 +116,9 @@ def _take(a: Array, indices: Any, axis: Any = None) -> Array:
     return a[(slice(None),) * normalize_axis_index(axis, a.ndim) + (np.asarray(indices, int),)]
 
 
-def _sort(a: Array, axis: int = -1) -> Array:
+def _sort(a: Array, axis: int | None = -1) -> Array:
+    if axis is None:
+        a, axis = np.ravel(a), 0
     entries = list(np.moveaxis(a, axis, 0))
     if len(entries) > MAX_UNROLLED_ROWS:
         raise TraceError(f"sort is traced up to {MAX_UNROLLED_ROWS} entries: give value_and_grad")

@@ -148,6 +148,8 @@ def test_a_force_is_evaluated_once_at_each_point(integrator, slow, fast):
         (lambda: gh.Scheme([1, 1]), "kick, drift"),
         (lambda: gh.Scheme([0.4, 1, 0.4]), "kicks must add up to 1"),
         (lambda: gh.Scheme([0.5, 1, 0.5], shifts=[0.1]), "as many shifts"),
+        (lambda: gh.Scheme([0.5, 1, 0.5], shifts=None), "list of numbers"),
+        (lambda: gh.Scheme([0.5, 1, 0.5], inner="omf2"), "must be a Scheme"),
         (lambda: gh.HMC(integrator="omf5"), "did you mean"),
         (lambda: gh.nested("omf2", "omf4", 0), "inner steps"),
         (lambda: schedule(gh.nested("omf2", "omf4"), 1), "2 time scales"),

@@ -28,7 +28,7 @@ class Gate:
 
     def __init__(self, model: Model, method: Method, device: Device, seed: int) -> None:
         info = model.manifold.drift_info
-        if info.exact is False and not method.allow_bias:
+        if info.exact is not None and not info.exact and not method.allow_bias:
             raise InputError(
                 f"the {info.name!r} drift is not reversible, or changes volume, and so would bias "
                 f"the chain: {_ADVICE}"

@@ -12,6 +12,7 @@ import numpy as np
 
 from gaugehmc.jit import Device
 from gaugehmc.sampler.adaptation import warmup_for
+from gaugehmc.sampler.costs import PYTHON_CALL_NANOSECONDS
 from gaugehmc.sampler.hmc import Moves, Setting
 from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import (
@@ -23,7 +24,6 @@ from gaugehmc.sampler.model import (
     point_spec,
 )
 from gaugehmc.sampler.own_map import OwnMoves
-from gaugehmc.sampler.traced_drift import PYTHON_CALL_NANOSECONDS
 from manifolds.protocol import Manifold
 from manifolds.tracing import Array
 
@@ -116,6 +116,8 @@ class Walk:
     def __init__(self, model: Model, request: Request, init: Any) -> None:
         self._model, self._moves = model, request.moves
         self.chains = model.start(request, init)
+        # A lattice starts with 1. It must keep to that, since checks look at each of its states.
+        self._batch_size = self.chains.batch_size
         self._done = 0
 
     def warm_up(self, method: Method, trajectories: int | None, forgiving: bool = True) -> Method:
@@ -130,6 +132,6 @@ class Walk:
         return batch
 
     def batches(self, method: Method, trajectories: int) -> Iterator[Batch]:
-        setting, size = method.setting(), self.chains.batch_size
+        setting, size = method.setting(), self._batch_size
         for done in range(0, trajectories, size):
             yield self._advance(min(size, trajectories - done), setting)

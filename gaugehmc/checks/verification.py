@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ def verify(
     """
     asked, observables, given_seed = checked_arguments(target, method, observables, seed)
     seed = fresh_seed() if given_seed is None else given_seed
-    names = [checks] if isinstance(checks, str) else checks
+    names = checks if isinstance(checks, Iterable) and not isinstance(checks, str) else [checks]
     wanted = [one_of("check", name, CHECKS) for name in names]
     if not wanted or finite_number("effort", effort) <= 0:
         raise InputError("verify needs at least one check, and a positive effort")

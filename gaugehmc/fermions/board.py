@@ -13,7 +13,8 @@ from gaugehmc.fermions.spin import per_spinor, spinor_shape
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil, plain_codec
 from gaugehmc.jit.layout import Checkerboard
 from gaugehmc.jit.reduction import PerChain
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.gauge.rows import Table
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.parallel.domain import divide
 from gaugehmc.sampler.randomness import Purpose, Stream
 from manifolds.tracing import Array, Spec, choose

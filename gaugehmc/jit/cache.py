@@ -40,5 +40,5 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             draft.write_bytes(hashlib.sha256(code).digest() + code)
             draft.replace(path)
         finally:
-            draft.unlink()
+            draft.unlink(missing_ok=True)
     return code

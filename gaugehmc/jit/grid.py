@@ -84,12 +84,8 @@ class Grid:
     def __init__(
         self, device: Device, chains: int, shape: Sequence[int] = (), domain: Domain | None = None
     ) -> None:
-        self.device, self.chains, self.shape, self.volume = (
-            device,
-            chains,
-            tuple(shape),
-            math.prod(shape),
-        )
+        self.device, self.chains = device, chains
+        self.shape, self.volume = tuple(shape), math.prod(shape)
         self.domain = domain or Domain((chains, *shape))
         (own_chains, *own_shape), split = self.domain.local, self.domain.split[1:]
         self.layout = Layout(own_chains, own_shape, device.lanes, split)
@@ -144,9 +140,10 @@ class Grid:
             gc.collect()  # the fields of an earlier run may be held by a cycle
         sharing = ranks.node.size if isinstance(self.device, HostMemory) else 1
         needed, free = needed * sharing, min(ranks.gathered(self.device.free_memory()))
-        what = f"{self.chains} chain{'s' * (self.chains > 1)}"
-        what += f" on the lattice {'x'.join(map(str, self.shape))}" * bool(self.shape)
-        where = f" on each {'machine' if sharing > 1 else 'rank'}" * (ranks.size > 1)
+        what = "1 chain" if self.chains == 1 else f"{self.chains} chains"
+        if self.shape:
+            what += f" on the lattice {'x'.join(map(str, self.shape))}"
+        where = f" on each {'machine' if sharing > 1 else 'rank'}" if ranks.size > 1 else ""
         if needed > free:
             raise InputError(
                 f"{what} would need {needed / 1e9:.3g} GB of {self.device.memory_name}{where}, "

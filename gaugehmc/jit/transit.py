@@ -7,6 +7,7 @@ messages: from a device's memory as it is, or through the host if MPI cannot rea
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,15 @@ from gaugehmc.parallel.ranks import Message, MpiRanks, Ranks
 from manifolds.tracing import Array
 
 _COUNTER_BYTES = 128
+
+
+class _Meeting(IntEnum):
+    """In turn, a rank waits for other ranks' counters, and adds to its own."""
+
+    TARGETS_ARE_FREE = 0
+    PACKED = 1
+    SOURCES_HAVE_PACKED = 2
+    FREE = 3
 
 
 class Transit:
@@ -70,8 +80,7 @@ class Transit:
                 self._receives.append(Message(source, incoming[own]))
         return incoming, destinations
 
-    def _meet(self, stage: int) -> None:
-        """Wait until targets are free; say that all is packed; wait for sources; say "free"."""
+    def _meet(self, stage: _Meeting) -> None:
         if self._counters and not self._meetings:
             device: Any = self._device
             own = self._counters[self._ranks.rank]
@@ -86,17 +95,17 @@ class Transit:
         self, pack: Callable[[], None], interior: Callable[[], None], outer: Callable[[], None]
     ) -> None:
         device, has_messages = self._device, bool(self._sends or self._receives)
-        self._meet(0)
+        self._meet(_Meeting.TARGETS_ARE_FREE)
         pack()
-        self._meet(1)
+        self._meet(_Meeting.PACKED)
         if has_messages:
             device.between(self._start)
         interior()
         if has_messages:
             device.between(self._finish)
-        self._meet(2)
+        self._meet(_Meeting.SOURCES_HAVE_PACKED)
         outer()
-        self._meet(3)
+        self._meet(_Meeting.FREE)
         # Another rank may be waiting for what is still in the queue.
         device.flush()
 

@@ -134,6 +134,7 @@ class LatticeChains:
             self._recording = RecordedTransitions(self.system, self._request, setting, self.state)
         self.latest_update = first + count - 1
         if self._recording is None:
+            assert count == 1
             return self._transition(first, setting)
         outcome, potentials = self._recording.advance(first, count)
         latest = [dataclasses.replace(x, limbs=x.limbs[-1]) for x in potentials]

@@ -13,7 +13,7 @@ from gaugehmc.lattice.content import Content
 from gaugehmc.lattice.terms import SiteTerm, Term, step
 from gaugehmc.lattice.theory import LatticeTheory, lattice_shape
 from gaugehmc.lattice.totals import Density
-from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler import costs
 from gaugehmc.sampler.model import example_point, is_finite, require_manifold
 from manifolds import Manifold
 from manifolds.tracing import Array, Function, faithful, real_number
@@ -67,7 +67,7 @@ class FieldTheory(LatticeTheory):
             return [action, mean_bond, own] if self.site else [action, mean_bond]
 
         reads = [At("q"), *(At("q", 0, step(dimensions, mu)) for mu in range(dimensions))]
-        self.is_smooth = traced_drift.are_smooth([bond, site])
+        self.is_smooth = costs.are_smooth([bond, site])
         return Density(field_action, [reads], ["bond", "site"] if self.site else ["bond"])
 
     def terms(self, grid: Grid) -> list[Term]:

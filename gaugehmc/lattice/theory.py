@@ -12,7 +12,7 @@ from gaugehmc.lattice.bench import LatticeBench
 from gaugehmc.lattice.chains import LatticeChains
 from gaugehmc.lattice.content import Content
 from gaugehmc.lattice.terms import Matter, Term
-from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler import costs, traced_drift
 from gaugehmc.sampler.masses import Fourier
 from gaugehmc.sampler.methods import HMC, Method
 from gaugehmc.sampler.model import Bench, Chains, Profile, Request, point_spec
@@ -84,7 +84,7 @@ class LatticeTheory:
         return LatticeBench(self, request)
 
     def profile(self) -> Profile:
-        drift = traced_drift.nanoseconds(traced_drift.trace_drift(self.manifold))
+        drift = costs.nanoseconds(traced_drift.trace_drift(self.manifold))
         return Profile(self._points * (drift + 2 * point_spec(self.manifold).size), self.is_smooth)
 
     def with_exact_drift(self) -> LatticeTheory:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Scheme:
 
     table: Sequence[Any]
     shifts: Sequence[Any] = ()
-    """None, or one for each kick."""
+    """Empty, or one for each kick."""
     order: int = 2
     """The order that `verify` expects of it."""
     inner: Scheme | None = None
@@ -35,7 +35,11 @@ class Scheme:
     """How many terms it takes before the inner scheme has the rest. Left out, one."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.inner, Scheme | None):
+            raise InputError(f"an inner integrator must be a Scheme, not {self.inner!r}")
         for name in ("table", "shifts"):
+            if not isinstance(getattr(self, name), Iterable):
+                raise InputError(f"an integrator's {name} must be a list of numbers")
             values = [_weight(value) for value in getattr(self, name)]
             if any(abs(a - b) > _TOLERANCE for a, b in zip(values, values[::-1], strict=True)):
                 raise InputError(f"an integrator's {name} must read the same backwards: {values}")

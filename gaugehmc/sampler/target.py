@@ -14,7 +14,7 @@ from gaugehmc.errors import InputError
 from gaugehmc.jit import Direct
 from gaugehmc.jit.direct import HostMemory
 from gaugehmc.jit.gpu_arrays import on_gpu, on_host
-from gaugehmc.sampler import traced_drift
+from gaugehmc.sampler import costs, traced_drift
 from gaugehmc.sampler.array_chains import ArrayChains
 from gaugehmc.sampler.compiled_chains import CompiledChains
 from gaugehmc.sampler.given_gradient import ValueAndGrad, given_term
@@ -218,9 +218,9 @@ class Target:
         if not self.is_traced:
             return Profile(_DIRECT_NANOSECONDS * (10 + point_spec(self.manifold).size), False)
         system: Any = self.system()
-        cost = 3 * sum(traced_drift.nanoseconds(term.value) for term in system.terms)
-        is_smooth = traced_drift.are_smooth(term.value for term in system.terms)
-        return Profile(cost + traced_drift.nanoseconds(system.traced_drift), is_smooth)
+        cost = 3 * sum(costs.nanoseconds(term.value) for term in system.terms)
+        is_smooth = costs.are_smooth(term.value for term in system.terms)
+        return Profile(cost + costs.nanoseconds(system.traced_drift), is_smooth)
 
     def _on(self, manifold: Manifold) -> Target:
         other = copy.copy(self)

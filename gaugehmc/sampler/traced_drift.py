@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,15 +14,6 @@ from gaugehmc.parallel.launch import rank
 from gaugehmc.sampler.model import example_point, point_spec
 from manifolds.protocol import Drift, Manifold
 from manifolds.tracing import Array, Function, Spec, faithful
-from manifolds.tracing.graph import LIBRARY_FUNCTIONS
-from manifolds.tracing.special import COMPOSITES
-
-PYTHON_CALL_NANOSECONDS = 100_000.0
-_NANOSECONDS_PER_OPERATION = 0.15
-# The library's functions, which run lane by lane, unless they are named again below.
-_OPERATIONS_PER_FUNCTION = dict.fromkeys(LIBRARY_FUNCTIONS, 150) | dict.fromkeys(COMPOSITES, 60)
-_OPERATIONS_PER_FUNCTION |= dict.fromkeys(("exp", "expm1", "sin", "cos"), 30)
-_OPERATIONS_PER_FUNCTION |= {"log": 40, "log1p": 50, "tanh": 40, "div": 8, "sqrt": 12}
 
 
 def _tried_on_numbers(manifold: Manifold) -> tuple[Array, Array]:
@@ -80,15 +70,3 @@ def require_cpu(device: Device) -> None:
 def python_device(asked_for: Device) -> Device:
     require_cpu(asked_for)
     return Direct()
-
-
-def nanoseconds(function: Function | None) -> float:
-    if function is None:
-        return PYTHON_CALL_NANOSECONDS
-    weights, counts = _OPERATIONS_PER_FUNCTION, function.subroutine.operations
-    return _NANOSECONDS_PER_OPERATION * sum(n * weights.get(op, 1) for op, n in counts.items())
-
-
-def are_smooth(functions: Iterable[Function]) -> bool:
-    rough = {"select", "fabs", "floor", "rint", "to_real", "sqrt", "pow", "asin", "acos", "atan2"}
-    return not any(rough & set(function.subroutine.operations) for function in functions)

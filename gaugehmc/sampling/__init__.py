@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from gaugehmc.progress import progress_report
 from gaugehmc.run import Run
 from gaugehmc.sampler.methods import Method
 from gaugehmc.sampler.model import Model, Observables, Request, as_numbers, checked_arguments
+from gaugehmc.sampler.randomness import fresh_seed
 from gaugehmc.sampler.target import Target
 from gaugehmc.sampling.job import Job
 from gaugehmc.sampling.plan import HEAT_BATH_STAND_IN, Plan
@@ -120,9 +120,7 @@ def sample(
         )
         if seed is None:
             seed = (
-                writer.stored("seed")
-                if writer and writer.manifest
-                else ranks.first(secrets.randbits(53))
+                writer.stored("seed") if writer and writer.manifest else ranks.first(fresh_seed())
             )
         init, start = _start(target, init, domain, writer)
         request = Request(opened, chains, seed, moves, observables, hmc, bool(draws_on_gpu), domain)

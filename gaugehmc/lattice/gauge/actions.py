@@ -21,8 +21,8 @@ from gaugehmc.lattice.gauge.paths import PLAQUETTE, RECTANGLE, expand
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.terms import Term
 from gaugehmc.lattice.totals import Totals
+from gaugehmc.sampler.costs import are_smooth
 from gaugehmc.sampler.model import Compiled, Model, example_point
-from gaugehmc.sampler.traced_drift import are_smooth
 from manifolds.tracing import Array, Function, faithful, real_number
 
 _FINGERPRINT_POINTS = 16

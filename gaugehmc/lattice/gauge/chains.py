@@ -11,8 +11,14 @@ from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.lattice.chains import LatticeChains, Theory
 from gaugehmc.lattice.gauge.actions import Loops, Parts
 from gaugehmc.lattice.gauge.heat_bath import HeatBath, HeatBathSweeps
-from gaugehmc.lattice.gauge.measurements import Instrument, Measure, Measurement, instruments
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.gauge.measurements import (
+    Instrument,
+    Measure,
+    Measurement,
+    instruments,
+)
+from gaugehmc.lattice.gauge.rows import Table
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.transfer import Transfer
 from gaugehmc.parallel.spread import own_part
 from gaugehmc.sampler import model
@@ -74,9 +80,8 @@ class GaugeChains(LatticeChains):
         loops = {name: x for name, x in request.observables.items() if isinstance(x, Loops)}
         self._functions = {name: x for name, x in self._functions.items() if name not in loops}
         observe = self._transfer.observe
-        self._each_draw = instruments(grid, lattice, [Measure.of_own(loops)], observe, self._noise)[
-            0
-        ]
+        own = [Measure.of_own(loops)]
+        (self._each_draw,) = instruments(grid, lattice, own, observe, self._noise)
         self._periods = [Period(wanted.every, wanted.every) for wanted in measurements]
         self._instruments = instruments(grid, lattice, measurements, observe, self._noise)
         if heat_bath:

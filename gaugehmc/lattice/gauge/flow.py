@@ -18,7 +18,8 @@ from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.lattice.content import adding, clearing
 from gaugehmc.lattice.gauge.actions import Symanzik, Wilson
 from gaugehmc.lattice.gauge.forces import LoopForce
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.gauge.rows import Table
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.smoothing import generator, moving
 from gaugehmc.lattice.terms import step
 from gaugehmc.lattice.totals import Density, Summation

@@ -20,7 +20,8 @@ import numpy as np
 from gaugehmc.jit import At, Codec, Field, Grid, Row, Stencil
 from gaugehmc.lattice.gauge.loops import SOURCE, Gradients, LoopSum, Reader, reading
 from gaugehmc.lattice.gauge.paths import Path, Use
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table, grouped
+from gaugehmc.lattice.gauge.rows import Table, grouped
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.gauge.transport import Delivery, Transport
 from manifolds.matrices import dagger
 from manifolds.tracing import Array

@@ -19,7 +19,8 @@ from gaugehmc.lattice.gauge.actions import Parts
 from gaugehmc.lattice.gauge.colouring import colouring
 from gaugehmc.lattice.gauge.loops import Gradients, LoopSum, weight_of
 from gaugehmc.lattice.gauge.paths import Link, Path
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table, grouped
+from gaugehmc.lattice.gauge.rows import Table, grouped
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.sampler.randomness import Stream
 from manifolds import MatrixGroup
 from manifolds.matrices import dagger, per_matrix
@@ -87,8 +88,9 @@ def _staples(loops: LoopSum, lattice: GaugeLattice, table: Table) -> Iterator[_S
                 k = j if link.is_forward else len(path.steps) - 1 - j
                 rest = Path(path.dimensions, own.steps[k:] + own.steps[:k]).links[1:]
                 z, factor = (phase, g.conjugate()) if link.is_forward else (phase.conj(), g)
-                columns = [weight_of(use, lattice)] * boundaries.is_open
-                columns += [z.real, z.imag] * bool(boundaries.twist)
+                columns = [weight_of(use, lattice)] if boundaries.is_open else []
+                if boundaries.twist:
+                    columns += [z.real, z.imag]
                 start = tuple(-x for x in link.offset)
                 tables = [table.add(column, start) for column in columns]
                 yield _Staple(link.axis, rest, -coefficient * factor, tables)
@@ -138,9 +140,8 @@ class HeatBathSweeps:
         formulas = functools.cache(functools.partial(_staple_formula, group))
         self._stages: list[tuple[float, list[Sweep], list[Sweep]]] = []
         for axis in range(lattice.dimensions):
-            own = [staple for staple in staples if staple.axis == axis] or [
-                _Staple(axis, [], 0j, [])
-            ]
+            own = [staple for staple in staples if staple.axis == axis]
+            own = own or [_Staple(axis, [], 0j, [])]
             colours, sums = _colours(own, lattice), _staple_stencils(own, formulas)
             reads = [At("q", axis), At("staple"), self._table.add(colours), At("positions")]
             updates = [Stencil(f, [Row(reads, [At("q", axis)], [axis])]) for f in (heat, reflect)]
@@ -154,10 +155,10 @@ class HeatBathSweeps:
         fields = {"q": q, "staple": self._staple, "positions": self._grid.positions}
         fields |= self._table.fields
         for sweep in range(1 + self._method.overrelaxation):
-            for colour, sums, updates in self._stages:
+            for colour, sums, (heat, reflect) in self._stages:
                 for add in sums:
                     add(**fields)
-                updates[sweep > 0](colour, seed, number, **fields)
+                (reflect if sweep else heat)(colour, seed, number, **fields)
 
 
 def _colours(staples: list[_Staple], lattice: GaugeLattice) -> Array:

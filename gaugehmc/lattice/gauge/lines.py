@@ -9,7 +9,8 @@ import numpy as np
 
 from gaugehmc.errors import InputError
 from gaugehmc.jit import At, Field, Grid, Row, Stencil, Sweep
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.gauge.rows import Table
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.terms import step
 from gaugehmc.lattice.totals import Density, Summation
 from manifolds.matrices import dagger, trace

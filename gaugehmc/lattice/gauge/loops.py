@@ -11,7 +11,8 @@ import numpy as np
 
 from gaugehmc.jit import At, Field, Grid
 from gaugehmc.lattice.gauge.paths import Use
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table, grouped
+from gaugehmc.lattice.gauge.rows import Table, grouped
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.lattice.totals import Density, Summation, Totals
 from gaugehmc.sampler.model import point_spec
 from manifolds import MatrixGroup

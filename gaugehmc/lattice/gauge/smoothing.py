@@ -10,7 +10,8 @@ import numpy as np
 from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.lattice.gauge.actions import PlaquetteAction
 from gaugehmc.lattice.gauge.loops import LoopSum
-from gaugehmc.lattice.gauge.setting import GaugeLattice, Table
+from gaugehmc.lattice.gauge.rows import Table
+from gaugehmc.lattice.gauge.setting import GaugeLattice
 from manifolds.matrices import per_matrix
 from manifolds.tracing import Array
 

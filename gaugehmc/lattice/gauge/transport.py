@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gaugehmc.jit import At, Field, Grid, Row, Stencil
 from gaugehmc.lattice.content import Component
 from gaugehmc.lattice.gauge.paths import Link, Path
-from gaugehmc.lattice.gauge.setting import grouped
+from gaugehmc.lattice.gauge.rows import grouped
 from manifolds.matrices import dagger
 from manifolds.tracing import Array
 

@@ -1,5 +1,9 @@
 """Hamiltonian Monte Carlo on Lie groups and constrained spaces."""
 
+import importlib.metadata
+import typing
+
+import manifolds
 from gaugehmc.analysis.estimates import Estimate, estimate
 from gaugehmc.analysis.masses import effective_mass
 from gaugehmc.checks.report import Report
@@ -82,5 +86,17 @@ __all__ = [
     "verify",
     "write_gauge",
 ]
+
+try:
+    __version__ = importlib.metadata.version("gaugehmc")
+except importlib.metadata.PackageNotFoundError:  # a checkout on the path, and not installed
+    __version__ = "unknown"
+
+if not typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        hint = f": write `from manifolds import {name}`" if name in manifolds.__all__ else ""
+        raise AttributeError(f"module 'gaugehmc' has no attribute {name!r}{hint}")
+
 
 _end_job_on_uncaught_errors()

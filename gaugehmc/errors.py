@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+_MOST_CHOICES = 30
+
 
 class InputError(ValueError):
     """A request that cannot be met. The message names the cause in one line."""
@@ -37,9 +39,12 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+def suggestion(word: str, known: Collection[str], prefix: str = "") -> str:
+    """`prefix` is put before a near miss, and does not count towards its nearness."""
+    if close := difflib.get_close_matches(word, known, n=1, cutoff=0.7):
+        return f"did you mean {prefix + close[0]!r}?"
+    more = f" and {len(known) - _MOST_CHOICES} more" if len(known) > _MOST_CHOICES else ""
+    return f"choose from {', '.join(list(known)[:_MOST_CHOICES])}{more}"
 
 
 def one_of(name: str, value: Any, known: Collection[str]) -> str:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import re
 import signal
@@ -65,6 +66,14 @@ def test_a_run_is_extended_by_the_same_command(command):
     assert gh.load("a").summary()["trajectories"] == 50
 
 
+def test_the_command_states_its_version_and_describes_each_command_in_full(command):
+    assert command("--version")[:2] == (0, f"gaugehmc {importlib.metadata.version('gaugehmc')}\n")
+    status, output, _ = command("-h")
+    assert (status, "Hamiltonian" in output) == (0, True)
+    assert "..." not in output.partition("Commands:")[2]
+    assert "--wall-time" in command("run", "-h")[1]
+
+
 def test_json_has_null_and_not_nan(command):
     command("run", "small.toml", "--out", "a", "--set", "hmc.trajectories=2")
     summary = json.loads(command("summary", "a", "--json")[1], parse_constant=pytest.fail)
@@ -91,6 +100,9 @@ def test_init_prints_the_built_in_example(command):
     [
         ("run --set hmc.stpes=4", "unknown key 'hmc.stpes': did you mean 'hmc.steps'?"),
         ("run --set beta=5.5", "did you mean 'action.beta'?"),
+        ("run --set hmc.tau=2", "unknown key 'hmc.tau': choose from trajectories, thermalise"),
+        ("run --set action.c1=-0.1", "choose from stout, kind, beta, anisotropy\n"),
+        ("run --set lattice.shape=16^3x32", 'lattice.shape should be extents such as [4, 8] or "4'),
         ("run --set lattice.group=SO(3)", "unknown group 'SO(3)'"),
         ("run --set hmc.steps=-4", "hmc.steps should be greater than or equal to 1, not -4"),
         ("run --set hmc.steps=2.5", "hmc.steps should be a valid integer"),
@@ -107,7 +119,8 @@ def test_init_prints_the_built_in_example(command):
         pytest.param(
             "run --device cuda", "GPU", marks=pytest.mark.skipif(has_gpu(), reason="has a GPU")
         ),
-        ("run missing.toml", "missing.toml"),
+        ("run missing.toml", "missing.toml does not exist"),
+        ("run .", "not a run file: a run goes on with `run RUN.toml --out .`"),
         ("run --out small.toml", "is a file"),
         ("run --set hmc.drift=qr", "unknown drift 'qr': choose from exponential, polar"),
         ("verify small.toml --plot a.doc", "--plot"),
@@ -127,6 +140,7 @@ def test_init_prints_the_built_in_example(command):
         ("run small.toml --set save.every=5 --set save.format=milc", "only 4 dimensions"),
         ("run --wall-time 12:30", "11:30:00"),
         ("measure missing.cfg", "does not exist"),
+        ("measure ..", "For the files in it, give ../*"),
         ("measure small.toml", "none of the formats"),
         ("measure small.toml --flow-step 0.1", "need --flow-time"),
         ("measure small.toml --shape 4by4", "a shape is"),

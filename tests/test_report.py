@@ -82,6 +82,11 @@ def test_any_run_has_a_report(options, sections, tmp_path):
     )
 
 
+def test_a_report_names_a_directory_that_is_missing(tmp_path):
+    with pytest.raises(gh.InputError, match=r"there is no directory .*plots$"):
+        gh.report(gh.sample(SMALL, draws=1, warmup=0, seed=1), tmp_path / "plots/a.html")
+
+
 def test_a_report_never_replaces_a_file_of_the_run(tmp_path):
     gh.sample(SMALL, draws=1, warmup=0, out=tmp_path)
     with pytest.raises(gh.InputError, match="html"):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gaugehmc import reporting
+from gaugehmc import __version__, reporting
 from gaugehmc.checks import verification
 from gaugehmc.cli import fields, runfile
 from gaugehmc.cli.options import AsJson, DeviceName, Overrides, Threads, extents_in, parse_duration
@@ -25,6 +25,7 @@ from gaugehmc.storage.directory import load
 app = typer.Typer(
     help="Hamiltonian Monte Carlo for lattice gauge fields.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -34,11 +35,26 @@ app = typer.Typer(
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"gaugehmc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_a_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="[RUN.toml]", help="Left out: the example that `init` prints."),
+        typer.Argument(metavar="RUN.toml", help="Left out: the example that `init` prints."),
     ] = None,
     out: Annotated[
         Path | None,
@@ -88,11 +104,8 @@ def init() -> None:
 
 
 @app.command()
-def summary(
-    directory: Directory,
-    as_json: AsJson = False,
-) -> None:
-    """Print the estimates and diagnostics of a run, which may still be going on."""
+def summary(directory: Directory, as_json: AsJson = False) -> None:
+    """Print a run's estimates and diagnostics, even as it goes on."""
     result = load(directory)
     print(json.dumps(result.summary()) if as_json else result)
 

@@ -21,6 +21,7 @@ from gaugehmc.lattice.gauge.groups import parse_group
 from gaugehmc.lattice.gauge.measurements import WilsonLoops
 from gaugehmc.parallel.launch import ranks_of
 from gaugehmc.storage.configurations import read_gauge
+from gaugehmc.storage.directory import holds_run
 from gaugehmc.storage.formats import FORMATS, write_gauge
 
 _UNSTATED = "For a file that does not state it."
@@ -73,7 +74,7 @@ def measure(
     device: DeviceName = "cpu",
     threads: Threads = None,
 ) -> None:
-    """Print the observables of gauge files, or of a run directory's latest field."""
+    """Print the observables of gauge files, or of a run's latest field."""
     extras: list[Any] = []
     if flow_time is not None:
         extras.append(Flow(flow_time, flow_step, flow_action or Flow.action, slices=slices))
@@ -95,7 +96,9 @@ def measure(
             field = read(path)
         except InputError as error:
             # One damaged file should not cost the rest of an ensemble.
-            print(f"gaugehmc: {error}", file=sys.stderr)
+            is_folder = path.is_dir() and not holds_run(path)
+            hint = f". For the files in it, give {path / '*'}" if is_folder else ""
+            print(f"gaugehmc: {error}{hint}", file=sys.stderr)
             status = 2
             continue
         found = measuring(field, [*tools.standard_observables(field, slices), *extras])
@@ -157,7 +160,7 @@ def convert(
     twist: Twist = None,
     chain: Chain = 0,
 ) -> None:
-    """Write a gauge file, or a run directory's latest field, in another format."""
+    """Write a gauge file, or a run's latest field, in another format."""
     field = _reader(shape, group, twist, chain)(source)
     write_gauge(destination, field, format, precision=precision, label=label, overwrite=overwrite)
     print(f"wrote {field} to {destination}", file=sys.stderr)

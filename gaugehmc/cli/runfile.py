@@ -52,12 +52,13 @@ def _override(document: dict[str, Any], assignment: str) -> None:
         document[name] = text  # the shell has usually taken the quotes off a string
 
 
-def _keys(table: Any = RunFile, prefix: str = "") -> list[str]:
+def all_keys(table: Any = RunFile, prefix: str = "") -> list[str]:
+    """Those of the tables too, and each with the tables that it is in, as "action.stout.rho"."""
     keys = []
     for name, field in table.model_fields.items():
         keys.append(prefix + name)
         for kind in _tables_in(field.annotation):
-            keys += _keys(kind, f"{prefix}{name}.")
+            keys += all_keys(kind, f"{prefix}{name}.")
     return keys
 
 
@@ -67,24 +68,32 @@ def _tables_in(kind: Any) -> list[Any]:
     return [kind] if hasattr(kind, "model_fields") else []
 
 
+def _meant(key: str) -> str:
+    """A hint for an unknown key."""
+    *tables, name = key.split(".")
+    known = [other.split(".") for other in all_keys()]
+    misplaced = [other for other in known if other[-1] == name]
+    # In a table within a table, a near miss is likelier than a key from elsewhere.
+    if misplaced and len(tables) <= 1:
+        return f"did you mean {'.'.join(misplaced[0])!r}?"
+    beside = [other[-1] for other in known if other[:-1] == tables]
+    return suggestion(name, beside, prefix=key.removesuffix(name))
+
+
 def _explain(error: ValidationError) -> str:
     # A mistyped key also leaves the right one missing, and is the better thing to report.
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    parts, known = [x for x in problem["loc"] if isinstance(x, str)], _keys()
-    key = ".".join(parts)
+    key = ".".join(x for x in problem["loc"] if isinstance(x, str))
     if problem["type"] == "extra_forbidden":
-        misplaced = [other for other in known if other.split(".")[-1] == parts[-1]]
-        # In a table within a table, a near miss is likelier than a key from elsewhere.
-        is_misplaced = misplaced and len(parts) <= 2
-        hint = f"did you mean {misplaced[0]!r}?" if is_misplaced else suggestion(key, known)
-        return f"unknown key {key!r}: {hint}"
+        return f"unknown key {key!r}: {_meant(key)}"
     # Beyond the key, a location names a member of a union.
-    key = max((other for other in known if f"{key}.".startswith(f"{other}.")), key=len)
+    key = max((other for other in all_keys() if f"{key}.".startswith(f"{other}.")), key=len)
     if problem["type"] == "missing":
         return f"{key} is missing"
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} must be a table, [{key}]"
-    return f"{key} {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
+    rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+    return f"{key} {rule}, not {problem['input']!r}"
 
 
 def parse(text: str, overrides: Sequence[str] = ()) -> RunFile:
@@ -102,6 +111,12 @@ def parse(text: str, overrides: Sequence[str] = ()) -> RunFile:
 
 def read(path: Path | None, overrides: Sequence[str] = ()) -> RunFile:
     """A run file, or the built-in example."""
+    if path and not path.exists():
+        raise InputError(f"{path} does not exist: `gaugehmc init` prints a run file to start from")
+    if path and path.is_dir():
+        raise InputError(
+            f"{path} is a directory, not a run file: a run goes on with `run RUN.toml --out {path}`"
+        )
     try:
         return parse(path.read_text(encoding="utf-8-sig") if path else example_text(), overrides)
     except UnicodeDecodeError:

@@ -33,7 +33,11 @@ def _whole(value: Any) -> Any:
 
 def _extents(value: Any) -> Any:
     """As options spell them too: "4x4x8"."""
-    return (extents_in(value) or value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if extents := extents_in(value):
+        return extents
+    raise ValueError('should be extents such as [4, 8] or "4x8"')
 
 
 def _listed(value: Any) -> Any:

@@ -25,6 +25,8 @@ def report(run: Run | str | os.PathLike[str], path: str | os.PathLike[str] | Non
         path, run = path or Path(run, _PAGE), load(run)
     if path is None or Path(path).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report needs the path of an .html file, not {path}")
+    if not Path(path).parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no directory {Path(path).parent}")
     source = resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         run=run, wording=wording, sections=sections(run), costs=_costs(run.summary())

@@ -124,16 +124,24 @@ class Run:
             if self.draws is None:
                 raise InputError("a lattice run keeps no draws: give sample() the observable")
             return estimate([[np.squeeze(name(q)) for q in chain] for chain in on_host(self.draws)])
-        series = {**self.coordinates, **self.stats, **self.series}
-        if name in SCALES and name not in series:
-            raise InputError(f"{name} needs {summaries.lack_of_scale(self)}")
-        if name not in series and name.removesuffix("_mass") in self.correlators:
-            raise InputError(
-                f"{name} needs a correlator that falls towards the middle of the lattice"
+        for named in (self.series, self.stats, self.coordinates):
+            if name in named:
+                return estimate(named[name])
+        raise InputError(self._why_no_estimate(name))
+
+    def _why_no_estimate(self, name: str) -> str:
+        if name in SCALES:
+            return f"{name} needs {summaries.lack_of_scale(self)}"
+        if name.removesuffix("_mass") in self.correlators:
+            return f"{name} needs a correlator that falls towards the middle of the lattice"
+        if name in self.measurements:
+            entry = ", ".join(["-1"] * (self.measurements[name].ndim - 2))
+            return (
+                f"{name} is an array for each measurement: take one entry, as in "
+                f"gh.estimate(run.measurements[{name!r}][..., {entry}])"
             )
-        if name not in series:
-            raise InputError(f"this run has no observable {name!r}: {suggestion(name, series)}")
-        return estimate(series[name])
+        known = [*self.series, *self.stats, *self.coordinates]
+        return f"this run has no observable {name!r}: {suggestion(name, known)}"
 
     @functools.cached_property
     def estimates(self) -> dict[str, Estimate]:

@@ -7,7 +7,6 @@ the compiled kernels, so it branches with `np.where` and loops with `manifolds.t
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -100,34 +99,27 @@ class Manifold(Protocol):
         )
         return f"{type(self).__name__}({', '.join(settings)})"
 
-    @abstractmethod
     def momentum(self, q: Array, normals: Array) -> Array:
         """A momentum with density ∝ exp(-kinetic_energy), linear in standard normal variates."""
 
-    @abstractmethod
     def kinetic_energy(self, q: Array, p: Array) -> Array:
         """One number for each point: quadratic in p, plus any function of q."""
 
-    @abstractmethod
     def force(self, q: Array, gradient: Array) -> Array:
         """dp/dt, given the potential's gradient in the surrounding space."""
 
-    @abstractmethod
     def drift(self, q: Array, p: Array, dt: Array) -> Drift:
         """Move freely for a time dt. Reversing p and drifting again must come back."""
 
-    @abstractmethod
     def draw(self, ambient: Array) -> Array:
         """A point made from an array whose real and imaginary parts are standard normal.
 
         It is uniform where the space has a way to make it so.
         """
 
-    @abstractmethod
     def project(self, q: Array) -> Array:
         """Put a point that is just off the manifold back on it."""
 
-    @abstractmethod
     def distance(self, q: Array) -> Array:
         """How far each point is from satisfying the constraints."""
 

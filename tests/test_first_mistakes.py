@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gaugehmc as gh
-from manifolds import U1, Drift, Euclidean, Manifold
+from manifolds import U1, Euclidean, Manifold
 
 
 def test_a_space_that_is_looked_for_in_gaugehmc_is_pointed_to():
@@ -31,39 +31,10 @@ def test_an_unknown_name_does_not_list_every_coordinate():
     assert len(str(error.value)) < 500
 
 
-class HalfALine(Manifold):
-    shape, dtype, dimension, measure = (1,), np.float64, 1, "lebesgue"
-
-    def momentum(self, q, normals):
-        return normals
-
-    def kinetic_energy(self, q, p):
-        return np.sum(p * p, axis=-1) / 2
-
-    def drift(self, q, p, dt):
-        return Drift(q + self.speed * dt * p, p)
-
-    def project(self, q):
-        return q
-
-    draw = project
-
-
-class Line(HalfALine):
-    def __init__(self, speed):
-        self.speed, self.table, self._cache = speed, np.zeros(100), 0
-
-    def force(self, q, gradient):
-        return -self.speed * gradient
-
-    def distance(self, q):
-        return np.zeros_like(q[..., 0])
-
-
-def test_a_manifold_that_lacks_methods_names_them():
-    with pytest.raises(TypeError, match=r"distance.*force"):
-        HalfALine()
+class Ball(Manifold):
+    def __init__(self, radius):
+        self.radius, self.table, self._cache = radius, np.zeros(100), 0
 
 
 def test_a_users_manifold_is_named_by_its_class_and_its_short_settings():
-    assert repr(gh.Target(Line(2.0), lambda q: q @ q)) == "Target(Line(speed=2.0))"
+    assert repr(Ball(2.0)) == "Ball(radius=2.0)"

@@ -116,8 +116,11 @@ def _record(path: Path, field: GaugeField, found: dict[str, Any]) -> dict[str, A
         "file": str(path),
         "shape": list(field.shape),
         "group": repr(field.group),
+        "boundary": field.boundary,
+        "twist": field.twist,
+        **plain,
+        "polyakov": polyakov,
     }
-    record |= {"boundary": field.boundary, "twist": field.twist, **plain, "polyakov": polyakov}
     for name in ("energy_clover", "topological_charge"):
         record.setdefault(name, None)
     if flow:

@@ -234,6 +234,9 @@ class SaveTable(Table):
     every: Count
     format: str = "npy"
 
+    def arguments(self) -> dict[str, Any]:
+        return {"save_every": self.every, "save_format": self.format}
+
 
 class RunFile(Table):
     seed: Whole | None = Field(None, ge=0)
@@ -282,11 +285,7 @@ class RunFile(Table):
             "init": _found(start, folder) if names_a_file(target, start) else start.lower(),
             "measure": measured or None,
             **updates.arguments(),
-            **(
-                {"save_every": self.save.every, "save_format": self.save.format}
-                if self.save
-                else {}
-            ),
+            **(self.save.arguments() if self.save else {}),
         }
 
     def digest(self) -> str:

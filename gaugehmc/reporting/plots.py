@@ -81,12 +81,8 @@ def _histories(run: Run) -> Figure:
     series = list(_shown(run).items())[:_MOST_SERIES]
     figure, axes = _panels(len(series), [5, 1], height=1.8)
     for (name, values), (left, right) in zip(series, axes, strict=True):
-        _trace(
-            left,
-            values,
-            name,
-            "trajectory" if values.shape[1] == len(run.seconds) else "measurement",
-        )
+        per = "trajectory" if values.shape[1] == len(run.seconds) else "measurement"
+        _trace(left, values, name, per)
         if name in run.coordinates:
             chains, draws = np.nonzero(run.stats["divergent"][:_MOST_CHAINS])
             left.plot(draws + 1, values[chains, draws], "x", color="C3", markersize=3)
@@ -141,10 +137,10 @@ def _with_errors(axes: Any, x: Array, values: Array, **options: Any) -> None:
 
 
 def _flow(run: Run) -> Figure | None:
-    measured = run.measurements
-    if "flow_t" not in measured or not measured["flow_t"].size:
+    measured, times = run.measurements, run.flow_times
+    if times is None:
         return None
-    times, has_charge = measured["flow_t"][0, 0], "flow_topological_charge" in measured
+    has_charge = "flow_topological_charge" in measured
     figure, (axes,) = _panels(1, [1] * (1 + has_charge), height=3)
     _with_errors(axes[0], times, measured["flow_t2_energy"])
     axes[0].set(xlabel="flow time t", ylabel="t²⟨E⟩")
@@ -176,8 +172,8 @@ def _wilson_loops(run: Run) -> Figure | None:
     if loops is None or not loops.size:
         return None
     figure, ((axes,),) = _panels(1, [1], height=3)
+    t = np.arange(1, loops.shape[3] + 1)
     for r in range(loops.shape[2]):
-        t = np.arange(1, loops.shape[3] + 1)
         _with_errors(axes, t, loops[:, :, r], marker=".", label=f"r = {r + 1}")
     axes.set(xlabel="t", ylabel="W(r, t)", xticks=t)
     _logarithmic(axes)

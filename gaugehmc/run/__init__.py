@@ -79,6 +79,12 @@ class Run:
         return next((flow["reference"] for flow in flows), None)
 
     @property
+    def flow_times(self) -> Array | None:
+        """Those at which a `Flow` measures, once it has done so."""
+        times = self.measurements.get("flow_t")
+        return times[0, 0] if times is not None and times.size else None
+
+    @property
     def correlators(self) -> dict[str, Array]:
         """Those of each `Pion`, by its name."""
         names = (x["name"] for x in self.settings["measure"].values() if x["kind"] == "pion")
@@ -104,8 +110,8 @@ class Run:
         for name, correlators in self.correlators.items():
             if (masses := plateau_series(correlators)) is not None:
                 found[f"{name}_mass"] = masses
-        if self.flow_reference and measured["flow_t"].size:
-            times, curves = measured["flow_t"][0, 0], measured["flow_t2_energy"]
+        if self.flow_reference and (times := self.flow_times) is not None:
+            curves = measured["flow_t2_energy"]
             scales = {x: scale_series(x, times, curves, self.flow_reference) for x in SCALES}
             found |= {name: x for name, x in scales.items() if x is not None}
         return self.observables | {n: x for n, x in found.items() if n not in self.observables}
@@ -193,16 +199,13 @@ class Run:
                 "to_arviz needs arviz-base, which the extra 'arviz' installs"
             ) from None
         stats = {_ARVIZ_NAMES.get(name, name): x for name, x in self.stats.items()}
-        posterior = self.observables | self.parameters
+        observables = dict(self.observables)
         if self.parameters:
-            stats["lp"] = -self.observables["potential"]
-            posterior = {
-                n: x for n, x in posterior.items() if x is not self.observables["potential"]
-            }
+            stats["lp"] = -observables.pop("potential")
         with warnings.catch_warnings():
             # It takes more chains than draws for a mistake.
             warnings.simplefilter("ignore", UserWarning)
-            return from_dict({"posterior": posterior, "sample_stats": stats})
+            return from_dict({"posterior": observables | self.parameters, "sample_stats": stats})
 
     def __str__(self) -> str:
         return wording.as_text(self)

@@ -26,6 +26,10 @@ def _known(numbers: Mapping[str, float]) -> dict[str, float | None]:
     return {key: x if math.isfinite(x) else None for key, x in numbers.items()}
 
 
+def _plain(found: Estimate) -> dict[str, float | None]:
+    return _known(dataclasses.asdict(found))
+
+
 def numbers(run: Run) -> dict[str, Any]:
     stats, method = run.stats, run.method.as_json()
     chains, trajectories = stats["accepted"].shape
@@ -49,16 +53,15 @@ def numbers(run: Run) -> dict[str, Any]:
         "failures": {kind.name.lower(): int(np.sum(stats["failure"] == kind)) for kind in Failure},
         "seconds_per_trajectory": average(run.seconds, np.median),
         "forces_per_trajectory": average(stats["force_evaluations"]),
-        "exp_minus_delta_h": _known(dataclasses.asdict(exp_minus_delta_h(run))),
-        "observables": {name: _known(dataclasses.asdict(x)) for name, x in run.estimates.items()},
+        "exp_minus_delta_h": _plain(exp_minus_delta_h(run)),
+        "observables": {name: _plain(x) for name, x in run.estimates.items()},
         "terms": _terms(run),
         "warnings": run.warnings,
     }
-    for name in run.correlators:
-        masses = run.effective_mass(name)
-        found.setdefault("effective_masses", {})[name] = [
-            _known(dataclasses.asdict(x)) for x in masses
-        ]
+    if run.correlators:
+        found["effective_masses"] = {
+            name: list(map(_plain, run.effective_mass(name))) for name in run.correlators
+        }
     if run.parameters:
         energy = convergence.e_bfmi(stats["energy"]) if trajectories > 1 else math.nan
         found |= _known({"e_bfmi": float(np.median(energy))})
@@ -112,20 +115,22 @@ def _solves(run: Run, term: int) -> dict[str, Any]:
 
 def exp_minus_delta_h(run: Run) -> Estimate:
     """Only HMC's proposals have this identity."""
-    delta_h = run.stats["delta_h"][:, : None if isinstance(run.method, HMC) else 0]
+    if not isinstance(run.method, HMC):
+        return estimate([])
+    delta_h = run.stats["delta_h"]
     with np.errstate(over="ignore"):
-        ratio = np.exp(run.stats["log_jacobian"][:, : delta_h.shape[1]] - delta_h)
+        ratio = np.exp(run.stats["log_jacobian"] - delta_h)
     # It holds among the proposals that were completed, so the others count as 1.
     return estimate(np.where(np.isfinite(delta_h), ratio, 1.0))
 
 
 def lack_of_scale(run: Run) -> str:
-    if "flow_t" not in run.measurements or not run.measurements["flow_t"].size:
+    if run.flow_times is None:
         return "measurements of a Flow"
     if run.flow_reference is None:
         return "Flow(reference=...), for any theory but SU(N) in 4 dimensions"
-    time, reached = run.measurements["flow_t"][0, 0, -1], run.measurements["flow_t2_energy"]
-    return f"a longer flow: at t = {time:g}, t²⟨E⟩ is {reached[..., -1].mean():.3g}"
+    reached = run.measurements["flow_t2_energy"][..., -1].mean()
+    return f"a longer flow: at t = {run.flow_times[-1]:g}, t²⟨E⟩ is {reached:.3g}"
 
 
 def warnings(run: Run) -> list[str]:
@@ -144,9 +149,8 @@ def warnings(run: Run) -> list[str]:
     else:
         found += diagnostics.of_divergences(run.stats)
         for name in ("action", "flowed_energy_clover"):
-            found += (
-                diagnostics.of_thermalisation(name, run.series[name]) if name in run.series else ()
-            )
+            if name in run.series:
+                found += diagnostics.of_thermalisation(name, run.series[name])
     if run.charge is not None:
         links = run.settings["about"]["links"]
         whole = run.charge - fractional_charge(links["twist"], links["colours"])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gaugehmc.analysis.scales import SCALES
 from gaugehmc.lattice.gauge.heat_bath import HeatBath
 from gaugehmc.run import summaries
-from gaugehmc.sampler.methods import NUTS
+from gaugehmc.sampler.methods import HMC, NUTS
 
 if TYPE_CHECKING:
     from gaugehmc.run import Run
@@ -35,17 +35,7 @@ def overview(run: Run) -> dict[str, str]:
     if isinstance(method, HeatBath):
         update = f"heat bath, and {method.overrelaxation} sweeps of over-relaxation"
         return rows | {"update": update, "cost": f"{seconds} an update"}
-    if isinstance(method, NUTS):
-        steps = f"NUTS with steps of {method.step_size:.3g}"
-    else:
-        steps = (
-            f"{method.steps} steps" if method.steps else f"steps of up to {method.step_size:.3g}"
-        )
-        steps += f", length {method.length:.4g}"
-        steps += f" ± {method.jitter:.0%}" if method.jitter else ""
-        steps += ", in single precision" * bool(method.precision)
-        steps += f", persistence {method.persistence:g}" if method.persistence else ""
-    rows["integrator"] = f"{method.scheme_name}, {steps}"
+    rows["integrator"] = f"{method.scheme_name}, {_steps(method)}"
     if method.mass not in (None, "fixed"):
         rows["mass"] = str(method.mass)
     rows["cost"] = f"{summary['forces_per_trajectory']:.0f} forces and {seconds} a trajectory"
@@ -54,17 +44,25 @@ def overview(run: Run) -> dict[str, str]:
         rows["exp(-ΔH)"] = str(summaries.exp_minus_delta_h(run))
     if summary.get("e_bfmi"):
         rows["E-BFMI"] = f"{summary['e_bfmi']:.2f}"
-    if failures := [
-        f"{n} {kind.replace('_', ' ')}" for kind, n in summary["failures"].items() if n
-    ]:
-        rows["failed solves" if summaries.has_fermions(run) else "failed drifts"] = ", ".join(
-            failures
-        )
-    for i, term in enumerate(summary["terms"] if summaries.has_fermions(run) else ()):
-        rows[f"term {i}"] = f"{term['name']}: force {force(term, 3)}" + solves(
-            term, ", {} iterations"
-        )
+    has_fermions = summaries.has_fermions(run)
+    failures = [f"{n} {kind.replace('_', ' ')}" for kind, n in summary["failures"].items() if n]
+    if failures:
+        rows["failed solves" if has_fermions else "failed drifts"] = ", ".join(failures)
+    for i, term in enumerate(summary["terms"] if has_fermions else ()):
+        solved = solves(term, ", {} iterations")
+        rows[f"term {i}"] = f"{term['name']}: force {force(term, 3)}{solved}"
     return rows
+
+
+def _steps(method: HMC | NUTS) -> str:
+    if isinstance(method, NUTS):
+        return f"NUTS with steps of {method.step_size:.3g}"
+    text = f"{method.steps} steps" if method.steps else f"steps of up to {method.step_size:.3g}"
+    text += f", length {method.length:.4g}"
+    text += f" ± {method.jitter:.0%}" if method.jitter else ""
+    text += ", in single precision" if method.precision else ""
+    text += f", persistence {method.persistence:g}" if method.persistence else ""
+    return text
 
 
 def force(term: dict[str, Any], digits: int) -> str:
@@ -75,10 +73,8 @@ def solves(term: dict[str, Any], form: str = "{}") -> str:
     """The iterations that a term takes in a trajectory, and the spectrum that they saw."""
     if "iterations_per_trajectory" not in term:
         return ""
-    text, seen = (
-        form.format(round(term["iterations_per_trajectory"])),
-        term.get("spectrum_seen", [None]),
-    )
+    text = form.format(round(term["iterations_per_trajectory"]))
+    seen = term.get("spectrum_seen", [None])
     return text if None in seen else f"{text}, spectrum {seen[0]:.3g} to {seen[1]:.3g}"
 
 
@@ -89,7 +85,7 @@ def results(run: Run) -> dict[str, str]:
         for name, value in run.estimates.items()
         if run.series[name].size and not re.fullmatch(r"wilson_loop_(\d+)x(?!\1$)\d+", name)
     }
-    if run.flow_reference and run.measurements["flow_t"].size:
+    if run.flow_reference and run.flow_times is not None:
         rows |= {x: f"needs {summaries.lack_of_scale(run)}" for x in SCALES if x not in rows}
     return rows
 
@@ -106,9 +102,13 @@ def table(run: Run) -> list[list[str]]:
     return rows + [["…"] + [""] * len(forms)] * (len(run.convergence) > _MOST_ROWS)
 
 
+def _labelled(run: Run) -> list[list[str]]:
+    return [[label, text] for rows in (overview(run), results(run)) for label, text in rows.items()]
+
+
 def as_text(run: Run) -> str:
-    labelled = [*overview(run).items(), *results(run).items()]
-    width, rows = max(len(label) for label, _ in labelled), table(run)
+    labelled, rows = _labelled(run), table(run)
+    width = max(len(label) for label, _ in labelled)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [run.target, *(f"{label:{width}}  {text}" for label, text in labelled)]
     for name, *cells in rows:
@@ -125,7 +125,6 @@ def as_html(run: Run) -> str:
         )
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
-    labelled = [list(pair) for pair in (*overview(run).items(), *results(run).items())]
     warnings = "".join(f"<p><b>Warning:</b> {html.escape(x)}.</p>" for x in run.warnings)
     title = f"<p><b>{html.escape(run.target)}</b></p>"
-    return f"<div>{title}{warnings}{grid(labelled)}{grid(table(run))}</div>"
+    return f"<div>{title}{warnings}{grid(_labelled(run))}{grid(table(run))}</div>"

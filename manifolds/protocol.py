@@ -90,6 +90,15 @@ class Manifold(Protocol):
     has_chart: bool = False
     """Whether points are held in other coordinates than those in which users see them."""
 
+    def __repr__(self) -> str:
+        """The class, and those of its settings that are short."""
+        settings = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, int | float | str) and not name.startswith("_")
+        )
+        return f"{type(self).__name__}({', '.join(settings)})"
+
     def momentum(self, q: Array, normals: Array) -> Array:
         """A momentum with density ∝ exp(-kinetic_energy), linear in standard normal variates."""
 

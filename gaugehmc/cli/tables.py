@@ -33,7 +33,11 @@ def _whole(value: Any) -> Any:
 
 def _extents(value: Any) -> Any:
     """As options spell them too: "4x4x8"."""
-    return (extents_in(value) or value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if extents := extents_in(value):
+        return extents
+    raise ValueError('should be extents such as [4, 8] or "4x8"')
 
 
 def _listed(value: Any) -> Any:
@@ -230,6 +234,9 @@ class SaveTable(Table):
     every: Count
     format: str = "npy"
 
+    def arguments(self) -> dict[str, Any]:
+        return {"save_every": self.every, "save_format": self.format}
+
 
 class RunFile(Table):
     seed: Whole | None = Field(None, ge=0)
@@ -278,11 +285,7 @@ class RunFile(Table):
             "init": _found(start, folder) if names_a_file(target, start) else start.lower(),
             "measure": measured or None,
             **updates.arguments(),
-            **(
-                {"save_every": self.save.every, "save_format": self.save.format}
-                if self.save
-                else {}
-            ),
+            **(self.save.arguments() if self.save else {}),
         }
 
     def digest(self) -> str:

@@ -114,6 +114,8 @@ class Implicit(Space):
                 "Implicit needs measure='surface' (area) or measure='conditional' (δ(c(q)) dq), "
                 f"which give different answers, not {measure!r}"
             )
+        if not callable(constraint):
+            raise ValueError("the constraint must be one function, which may return a list")
         start = np.asarray(start)
         if start.ndim == 0 or start.dtype.kind not in "iuf" or not np.isfinite(start).all():
             raise ValueError("start must be an array of finite real numbers")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gaugehmc as gh
-from manifolds import U1, Euclidean, Manifold
+from manifolds import U1, Euclidean, Implicit, Manifold, MatrixGroup
 
 
 def test_a_space_that_is_looked_for_in_gaugehmc_is_pointed_to():
@@ -38,3 +38,40 @@ class Ball(Manifold):
 
 def test_a_users_manifold_is_named_by_its_class_and_its_short_settings():
     assert repr(Ball(2.0)) == "Ball(radius=2.0)"
+
+
+def test_a_manifold_that_lacks_attributes_names_them():
+    with pytest.raises(gh.InputError, match="shape, dtype, dimension, measure"):
+        gh.Target(Ball(2.0), lambda q: q @ q)
+
+
+def test_a_list_of_constraints_is_told_to_be_one_function():
+    with pytest.raises(ValueError, match="one function"):
+        Implicit([lambda q: q @ q - 1, lambda q: q[0]], [0, 1, 0], measure="surface")
+
+
+class FirstPhase(MatrixGroup):
+    """diag(exp(iθ), 1), which the updates of U(2) would leave."""
+
+    n, shape, dimension = 2, (2, 2), 1
+
+    def from_coefficients(self, coefficients):
+        return coefficients[..., None] * np.diag([1j, 0]) / np.sqrt(2)
+
+    unpack_algebra = from_coefficients
+
+    def pack_algebra(self, x):
+        return np.sqrt(2) * x[..., 0, :1].imag
+
+    def to_algebra(self, a):
+        return self.unpack_algebra(self.pack_algebra(a))
+
+    def project(self, q):
+        return q[..., :1, :1] / np.abs(q[..., :1, :1]) * np.diag([1, 0]) + np.diag([0, 1])
+
+
+@pytest.mark.parametrize("options", [{"method": gh.HeatBath()}, {"thermalise": 1}])
+def test_the_heat_bath_refuses_a_users_group(options):
+    theory = gh.GaugeTheory((4, 4), FirstPhase(), gh.Wilson(1.0))
+    with pytest.raises(gh.InputError, match="no subgroups of FirstPhase"):
+        gh.sample(theory, draws=1, warmup=0, seed=1, **options)

@@ -459,6 +459,9 @@ def test_sample_refuses_a_drift_that_it_cannot_check():
     ("methods", "cause"),
     [
         ({"drift": lambda self, q, p, dt: (q, p)}, "must return Drift"),
+        ({"draw": Manifold.draw}, "draw must have shape"),
+        ({"shape": 3}, "must be a tuple"),
+        ({"kinetic_energy": lambda self, q, p: np.sum(p * p) / 2}, "for two points"),
         ({"distance": Manifold.distance}, "distance must have shape"),
         (
             {"drift": lambda self, q, p, dt: Drift(q, p, log_jacobian=p)},

@@ -254,8 +254,16 @@ def checked_arguments(
 
 
 def require_manifold(manifold: Any) -> Manifold:
-    if isinstance(manifold, type) or not isinstance(manifold, Manifold):
+    # Before Python 3.12 `isinstance` evaluates the properties, which a faulty subclass would break.
+    is_subclass = Manifold in type(manifold).__mro__
+    if not is_subclass and (isinstance(manifold, type) or not isinstance(manifold, Manifold)):
         raise InputError(f"a target needs a manifold, such as Euclidean(3), not {manifold!r}")
+    if missing := [
+        x for x in ("shape", "dtype", "dimension", "measure") if not hasattr(manifold, x)
+    ]:
+        raise InputError(f"{manifold} needs the attributes {', '.join(missing)}")
+    if not isinstance(manifold.shape, tuple):
+        raise InputError(f"the shape of {manifold} must be a tuple, not {manifold.shape!r}")
     return manifold
 
 

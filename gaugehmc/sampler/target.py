@@ -157,8 +157,10 @@ class Target:
                 for i, function in enumerate(self._functions)
             ]
             return PointSystem(self.manifold, terms)
+        # First, since it names the faults of a user's manifold.
+        drift = traced_drift.trace_drift(self.manifold)
         terms = [self._traced_term(potential) for potential in self._potentials()]
-        return PointSystem(self.manifold, terms, traced_drift.trace_drift(self.manifold))
+        return PointSystem(self.manifold, terms, drift)
 
     def _potentials(self) -> list[Potential]:
         """The terms in the manifold's own coordinates. The first has the measure's log density."""

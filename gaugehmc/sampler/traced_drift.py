@@ -37,6 +37,16 @@ def _tried_on_numbers(manifold: Manifold) -> tuple[Array, Array]:
     shaped("force", manifold.force(q, p), shape)
     shaped("project", manifold.project(q), shape)
     shaped("distance", manifold.distance(q), ())
+    qs, ps = np.stack([q, q]), np.stack([p, p])
+    for what, value in (
+        ("kinetic_energy", manifold.kinetic_energy(qs, ps)),
+        ("distance", manifold.distance(qs)),
+    ):
+        if np.shape(value) != (2,):
+            raise InputError(
+                f"for two points, the manifold's {what} must have shape (2,), not "
+                f"{np.shape(value)}: sum over the last axes only"
+            )
     end = manifold.drift(q, p, 0.01)
     if not isinstance(end, Drift):
         raise InputError(f"a manifold's drift must return Drift(q, p), not a {type(end).__name__}")

@@ -16,7 +16,10 @@ MAX_COLOURS = 32
 
 def gauge_group(group: Any) -> MatrixGroup:
     if not isinstance(group, MatrixGroup):
-        raise InputError(f"the group must be U1(), SU(n), U(n) or SO(n), not {group!r}")
+        raise InputError(
+            "the group must be U1(), SU(n), U(n) or SO(n) from manifolds, "
+            f"or a MatrixGroup of your own, not {group!r}"
+        )
     if group.n > MAX_COLOURS:
         raise InputError(f"{group} is too large for a lattice: the limit is N = {MAX_COLOURS}")
     return group

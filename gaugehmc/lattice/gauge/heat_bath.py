@@ -22,7 +22,7 @@ from gaugehmc.lattice.gauge.paths import Link, Path
 from gaugehmc.lattice.gauge.rows import Table, grouped
 from gaugehmc.lattice.gauge.setting import GaugeLattice
 from gaugehmc.sampler.randomness import Stream
-from manifolds import MatrixGroup
+from manifolds import SO, SU, MatrixGroup, U
 from manifolds.matrices import dagger, per_matrix
 from manifolds.tracing import Array, Function, choose
 
@@ -122,6 +122,8 @@ def _staple_formula(group: MatrixGroup, kinds: tuple[_Kind, ...]) -> Callable[..
 
 class HeatBathSweeps:
     def __init__(self, grid: Grid, lattice: GaugeLattice, parts: Parts, method: HeatBath) -> None:
+        if not isinstance(lattice.group, SU | U | SO):
+            raise InputError(f"the heat bath knows no subgroups of {lattice.group}: use HMC alone")
         if lattice.site_fields or parts.others:
             raise _refusal("this one has site fields" if lattice.site_fields else "smearing is not")
         self._grid, self._method, self._table, group = grid, method, Table(grid), lattice.group

@@ -30,7 +30,15 @@ from gaugehmc.jit.kernel import trace_kernel
 from manifolds.tracing import functions
 
 COMMAND = [sys.executable, "-m", "gaugehmc"]
-OTHER_SCRIPTS = ("samplers", "constrained", "long_data", "overheads", "start_up", "gauge_files")
+OTHER_SCRIPTS = (
+    "samplers",
+    "constrained",
+    "long_data",
+    "overheads",
+    "start_up",
+    "gauge_files",
+    "tenfold",
+)
 LEAPFROG = "hmc.integrator=leapfrog hmc.steps=20"
 QUARKS = "hmc.integrator=omf2 hmc.steps=6 hmc.thermalise=10 action.beta=5.6"
 SCHWINGER = "hmc.integrator=omf2 hmc.steps=4 lattice.group=U1 action.beta=2 fermions.kappa=0.25"

@@ -3,9 +3,11 @@ import math
 import numpy as np
 import pyerrors
 import pytest
+from arviz_stats.base import array_stats
 from helpers import autoregressive
 
 import gaugehmc as gh
+from gaugehmc.analysis.convergence import convergence
 
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.9])
@@ -57,3 +59,12 @@ def test_no_error_is_claimed_for_draws_that_cannot_give_one(series):
 )
 def test_an_estimate_shows_two_digits_of_its_error(mean, error, text):
     assert str(gh.Estimate(mean, error, 1.0, 100.0)).startswith(text + " ")
+
+
+@pytest.mark.parametrize("draws", [200, 201])
+def test_rank_diagnostics_are_those_of_arviz_where_draws_repeat(draws, rng):
+    series = np.round(autoregressive(rng, 0.7, 3, draws) * [[1], [1], [3]], 1)
+    row = convergence(series)
+    assert row.r_hat > 1.05
+    assert row.r_hat == pytest.approx(array_stats.rhat(series), rel=1e-12)
+    assert row.ess_bulk == pytest.approx(array_stats.ess(series, method="bulk"), rel=1e-12)

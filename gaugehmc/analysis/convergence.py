@@ -51,10 +51,20 @@ def coordinates(parameters: Mapping[str, Array]) -> dict[str, Array]:
     return found
 
 
+def _normal_scores(values: Array) -> Array:
+    """Of mean ranks, with Blom's offset. ArviZ's own stable sort takes most of a long summary."""
+    from scipy.special import ndtri
+
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = np.cumsum(counts) - (counts - 1) / 2
+    return ndtri((ranks - 3 / 8) / (values.size + 1 / 4))[places].reshape(values.shape)
+
+
 @np.errstate(all="ignore")
 def convergence(values: Array) -> Convergence:
     from arviz_stats.base import array_stats
 
+    values = np.ascontiguousarray(values)
     average = estimate(values)
     mean, error = average.mean, average.error
     spread = float(values.std()) if values.size else math.nan
@@ -64,9 +74,11 @@ def convergence(values: Array) -> Convergence:
     # ArviZ wants two chains, though it goes on to halve them.
     chains = values if len(values) > 1 else values[:, : values.shape[1] // 2 * 2].reshape(2, -1)
     scaled = (chains - mean) / spread
-    bulk = array_stats.ess(scaled, method="bulk")
     tail = array_stats.ess(scaled, method="tail", prob=(0.05, 0.95))
-    r_hat = array_stats.rhat(chains)
+    halves = np.delete(chains, chains.shape[1] // 2, axis=1) if chains.shape[1] % 2 else chains
+    scores, folded = map(_normal_scores, (halves, np.abs(halves - np.median(halves))))
+    bulk = array_stats.ess(scores, method="mean")
+    r_hat = max(array_stats.rhat(x, method="split") for x in (scores, folded))
     return Convergence(mean, error, spread, float(r_hat), float(bulk), float(tail))
 
 

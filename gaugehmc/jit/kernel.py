@@ -33,7 +33,7 @@ class Operand:
     """Those of its field's layout."""
     shifted: bool
     repeats: int
-    """How many earlier places read the same element, at other neighbours, in every row."""
+    """In a stencil of one row: how many earlier places read the same element of other neighbours."""
 
     @property
     def kind(self) -> Kind:
@@ -92,9 +92,12 @@ def trace_kernel(
     def spec(at: At) -> Spec:
         return Spec((at.codec(fields).size,), at.codec(fields).dtype)
 
-    def elements(place: int) -> list[tuple[str, int, bool]]:
-        places = (other.places[place] for other in stencil.rows)
-        return [(at.field, at.element, at.reach == HERE) for at in places]
+    def repeats(place: int) -> int:
+        own = row.places[place]
+        if len(stencil.rows) > 1 or own.reach == HERE:
+            return 0
+        neighbours = [(at.field, at.element) for at in row.places[:place] if at.reach != HERE]
+        return neighbours.count((own.field, own.element))
 
     operands = [
         Operand(
@@ -103,7 +106,7 @@ def trace_kernel(
             np.dtype(spec(at).dtype),
             fields[at.field].layout.lanes,
             shifted,
-            list(map(elements, range(place))).count(elements(place)) if shifted else 0,
+            repeats(place),
         )
         for place, (at, shifted) in enumerate(zip(row.places, stencil.shifted, strict=True))
     ]

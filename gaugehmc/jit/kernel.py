@@ -33,7 +33,7 @@ class Operand:
     """Those of its field's layout."""
     shifted: bool
     repeats: int
-    """In a stencil of one row: how many earlier places read the same element of other neighbours."""
+    """In a stencil of one row: the earlier places that read this element of other neighbours."""
 
     @property
     def kind(self) -> Kind:

@@ -27,8 +27,8 @@ ENTRY_POINT = "kernel"
 _CACHE_LINE = 64
 # The hardware keeps up with smaller operands by itself, and larger ones wait on arithmetic.
 _LEAST_PREFETCHED, _MOST_PREFETCHED_LINES = 3, 128
-# A row that reads more than this from its own caches is held up by their bandwidth alone.
-_MOST_LINES_IN_CACHE = 256
+# A row that reads more vectors than this from its own caches is held up by those loads alone.
+_MOST_VECTORS_IN_CACHE = 256
 _MOST_SHARED_SIZE = 64
 _OPERATIONS_BETWEEN_PREFETCHES = 32
 
@@ -74,7 +74,7 @@ class _KernelEmitter(Emitter):
             return self._lines_of(operand) <= _MOST_PREFETCHED_LINES
         # Within the caches, the hardware follows a site's own operands as fast.
         is_scattered = operand.shifted or place >= len(self.kernel.reads)
-        is_light = sum(map(self._lines_of, self.kernel.reads)) <= _MOST_LINES_IN_CACHE
+        is_light = sum(x.size for x in self.kernel.reads) <= _MOST_VECTORS_IN_CACHE
         return is_scattered and (is_light or (self.is_shared and operand.size <= _MOST_SHARED_SIZE))
 
     def _lines_of(self, operand: Operand) -> int:

@@ -61,7 +61,9 @@ torus = Implicit(
 q = gh.sample(gh.Target(torus, lambda q: 0.0), draws=10_000, chains=16, seed=1).draws
 phi = np.arctan2(q[..., 2], np.hypot(q[..., 0], q[..., 1]) - 1)
 compare(surface, phi, (-np.pi, np.pi), lambda x: (1 + np.cos(x) / 2) / (2 * np.pi))
-surface.set(title="a torus, given by its equation", xlabel="angle around the tube", ylabel="density")
+surface.set(
+    title="a torus, given by its equation", xlabel="angle around the tube", ylabel="density"
+)
 print(f"torus: <cos phi> = {gh.estimate(np.cos(phi))}, exact 0.25")
 
 figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "three_spaces.png", dpi=100)

@@ -30,6 +30,28 @@ _COUNTER_WORDS = 16
 _UNSEEN_WORD = 4
 """Of a job, where a thread that works alone posts it."""
 
+# Returns once a counter has reached `count`, and gives way after every `patience` looks.
+_AWAIT = """
+define internal void @await(ptr %counter, i64 %count, i64 %patience, ptr %yield) {
+entry:
+  br label %look
+look:
+  %spins = phi i64 [0, %entry], [%spins.next, %spin], [0, %rest]
+  %seen = load atomic i64, ptr %counter acquire, align 8
+  %reached = icmp sge i64 %seen, %count
+  br i1 %reached, label %exit, label %spin
+spin:
+  %spins.next = add i64 %spins, 1
+  %patient = icmp slt i64 %spins, %patience
+  br i1 %patient, label %look, label %rest
+rest:
+  call void %yield()
+  br label %look
+exit:
+  ret void
+}
+"""
+
 # A job is the queue's address, its launches, its threads and the call that gives way. The counters
 # follow. A thread looks before it adds to one, since with many threads most looks find nothing.
 _WORK = """
@@ -99,17 +121,8 @@ next:
   %more = icmp slt i64 %visited.next, %team
   br i1 %more, label %share, label %wait
 wait:
-  %spins = phi i64 [0, %next], [%spins.next, %spin], [0, %rest]
-  %seen = load atomic i64, ptr %done acquire, align 8
-  %over = icmp eq i64 %seen, %blocks
-  br i1 %over, label %finished, label %spin
-spin:
-  %spins.next = add i64 %spins, 1
-  %patient = icmp slt i64 %spins, 20000
-  br i1 %patient, label %wait, label %rest
-rest:
-  call void %yield()
-  br label %wait
+  call void @await(ptr %done, i64 %blocks, i64 20000, ptr %yield)
+  br label %finished
 finished:
   %header.next = getelementptr i64, ptr %header, i64 %length
   %number.next = add i64 %number, 1
@@ -184,17 +197,8 @@ next:
   %is.end = icmp eq ptr %other, null
   br i1 %is.end, label %exit, label %wait
 wait:
-  %spins = phi i64 [0, %next], [%spins.next, %spin], [0, %rest]
-  %seen = load atomic i64, ptr %other acquire, align 8
-  %reached = icmp sge i64 %seen, %count
-  br i1 %reached, label %next, label %spin
-spin:
-  %spins.next = add i64 %spins, 1
-  %patient = icmp slt i64 %spins, 2000
-  br i1 %patient, label %wait, label %rest
-rest:
-  call void %yield()
-  br label %wait
+  call void @await(ptr %other, i64 %count, i64 2000, ptr %yield)
+  br label %next
 exit:
   ret void
 }
@@ -203,7 +207,7 @@ exit:
 
 @functools.cache
 def _meeting() -> NativeFunction:
-    return NativeFunction(_MEETING, "meet")
+    return NativeFunction(_AWAIT + _MEETING, "meet")
 
 
 def meeting_launch(own: int, step: int, others: Sequence[int]) -> bytes:
@@ -225,7 +229,7 @@ def _give_way() -> int:
 
 @functools.cache
 def _join() -> Any:
-    native = NativeFunction(_WORK + _JOIN, "join")
+    native = NativeFunction(_AWAIT + _WORK + _JOIN, "join")
     function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(native.address)
     function.owner = native
     return function
